@@ -45,6 +45,7 @@ def run_rounds(
     *,
     warm_up_s: float,
     gate_is_close: Callable[[Samples], bool],
+    fewest: int = MIN_ROUNDS,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Samples:
     """Sample i of every kernel comes from round i."""
@@ -71,7 +72,7 @@ def run_rounds(
                 times[name], due = timers[name](seconds), now + seconds
         for name, taken in samples.items():
             taken += [times[name] for times in rounds]
-        if len(taken) < MIN_ROUNDS:
+        if len(taken) < fewest:
             continue
         spent = clock() - began
         if gate_is_close(samples):

@@ -76,7 +76,9 @@ class Bench:
         except WorkerLost as lost:
             raise MachineError(f"cannot list the settings of {kernel} on {case.case_id}: {lost}") from None
 
-    def measure(self, case: Case, running: Callable[[str | None], None] = lambda kernel: None) -> list[Record]:
+    def measure(
+        self, case: Case, running: Callable[[str | None], None] = lambda kernel: None, *, eager: bool = True
+    ) -> list[Record]:
         """A record for each kernel. After a fault the others start the case again, so their rounds stay paired."""
         workload = self._suite.workload(case.workload)
         uncapturable = self._uncapturable[workload.name]
@@ -95,7 +97,7 @@ class Bench:
             if not self._worker.usable:
                 self._worker = Worker(self._suite, self._device)
             try:
-                timed = self._worker.ask(Measure(case, kernels, frozenset(uncapturable)), notify)
+                timed = self._worker.ask(Measure(case, kernels, frozenset(uncapturable), eager), notify)
                 records |= {record.kernel: record for record in timed or ()}
             except WorkerLost as lost:
                 reason = str(lost) if lost.kernel else f"outside any kernel, {lost}"

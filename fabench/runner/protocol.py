@@ -42,6 +42,7 @@ class Measure:
     case: Case
     kernels: tuple[str, ...]
     uncapturable: frozenset[str]
+    eager: bool = True  # whether to time the calls from a Python loop as well
 
 
 Config = dict[str, Any]  # fields of a KernelConfig

@@ -1,6 +1,7 @@
 """Searches our kernels' legal settings. Each pass is a sweep of its own, so it is checked, isolated and paired."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,9 @@ from fabench.suite.grammar import TILE_OPTIONS
 from fabench.suite.names import OWN_KERNELS
 
 _PASSES = 3
-_SCREEN = {"budget_s": 0.001, "slice_s": 0.03}
+_SCREEN = {"budget_s": 0.001, "slice_s": 0.04, "rounds": 4}
 _WORTH_FOLLOWING = 1.02  # short slices scatter by about this much
+_WORTH_A_FINAL = 1.005
 _FINALISTS = 2
 
 
@@ -28,7 +30,7 @@ class Search:
     speedups: dict[str, float] = field(default_factory=dict)  # over the default, as screened; 0 for a failure
     faults: list[Record] = field(default_factory=list)
     best: Config | None = None  # None where the default stands
-    gain: float | None = None  # the speedup of the fastest finalist, whether or not it won
+    gain: float | None = None  # of the fastest other setting, won or not: from the final, if it got there
 
     def describe(self) -> str:
         changes = {name: value for name, value in (self.best or {}).items() if value != self.space.default[name]}
@@ -38,13 +40,14 @@ class Search:
         tried = f"{len(self.speedups)} of {len(self.space.legal)} settings tried{failed}"
         return f"{self.case.case_id}  {self.spec.name}: {outcome} ({tried})"
 
-    def ranked(self) -> list[Config]:
-        tried = [config for config in self.space.legal if self.speedups.get(spell(config))]
+    def ranked(self, least: float) -> list[Config]:
+        """The settings that screened at this speedup or better, the fastest first."""
+        tried = [config for config in self.space.legal if self.speedups.get(spell(config), 0) >= least]
         return sorted(tried, key=lambda each: (-self.speedups[spell(each)], _distance(each, self.space.default)))
 
     def untried(self) -> list[Config]:
         """For each value of each field, the legal setting that has it and is otherwise nearest to the best so far."""
-        promising = [config for config in self.ranked() if self.speedups[spell(config)] >= _WORTH_FOLLOWING]
+        promising = self.ranked(_WORTH_FOLLOWING)
         centre = promising[0] if promising else self.space.default
         by_distance = sorted(self.space.legal, key=lambda config: _distance(config, centre))
         nearest = {item: config for config in reversed(by_distance) for item in config.items()}
@@ -88,19 +91,20 @@ def run(suite: Suite, searches: Sequence[Search], device: str | None) -> Iterato
     for _ in range(_PASSES):
         for search, timed in _measure(suite, [(each, each.untried()) for each in searches], device, _SCREEN):
             search.speedups |= {spell(config): record.speedup or 0.0 for config, record in timed}
-    finals = [(search, search.ranked()[:_FINALISTS]) for search in searches]
-    yield from (search for search, finalists in finals if not finalists)
-    for search, timed in _measure(suite, finals, device, {}):
-        config, record = max(timed, key=lambda pair: pair[1].speedup or 0.0)
-        if record.speedup:
-            search.gain = record.speedup
-            search.best = config if (record.speedup_low or 0) > 1 else None
-        yield search
+            search.gain = max(search.speedups.values())
+    finals = [(search, search.ranked(_WORTH_A_FINAL)[:_FINALISTS]) for search in searches]
+    with closing(_measure(suite, finals, device, {})) as results:
+        for search, finalists in finals:
+            if finalists:
+                config, record = max(next(results)[1], key=lambda pair: pair[1].speedup or 0.0)
+                search.gain = record.speedup
+                search.best = config if (record.speedup_low or 0) > 1 else None
+            yield search
 
 
 def _measure(
     suite: Suite, plan: Sequence[tuple[Search, list[Config]]], device: str | None, pace: dict[str, Any]
-) -> Iterator[tuple[Search, list[tuple[Config, Record]]]]:
+) -> Generator[tuple[Search, list[tuple[Config, Record]]], None, None]:
     plan = [(search, configs) for search, configs in plan if configs]
     kernels, workloads = dict(suite.kernels), []
     for number, (search, configs) in enumerate(plan):
@@ -116,7 +120,7 @@ def _measure(
         bench.compile(trial.cases, progress)
         for (search, configs), case in zip(plan, trial.cases, strict=True):
             progress.begin(case)
-            records = with_statistics(bench.measure(case, progress.running))
+            records = with_statistics(bench.measure(case, progress.running, eager=False))
             faults = [record for record in records if record.status in FAILING_STATUSES]
             search.faults += faults
             progress.end([records[0], *faults])

@@ -78,7 +78,7 @@ class Suite(Frozen):
     timeout_s: float = 300.0  # per case and kernel
     budget_s: float = 5.0  # of timed rounds per case
     slice_s: float = 0.25  # of one kernel in one round
-    rounds: int = 6  # of a whole model; attention alone runs as many as it needs
+    rounds: int = 6  # a whole model runs just so many, and attention alone more if it needs them
     kernels: dict[str, KernelSpec] = {}  # those that the suite defines; `kernel` also knows the built-in ones
     workloads: tuple[Workload, ...]
     folder: Path | None = None  # where the file lies; a stored run leaves it out

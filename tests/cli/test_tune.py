@@ -23,7 +23,7 @@ def suite(tmp_path):
 
 
 def test_the_search_climbs_past_a_wrong_setting_and_a_sweep_then_uses_its_table(fabench, monkeypatch):
-    def made_up(bench, case, running):
+    def made_up(bench, case, running, eager):
         """Prefill gains from two fields at once, and would gain most from a setting that is wrong."""
         workload, records = bench._suite.workload(case.workload), []
         for kernel in workload.kernels:

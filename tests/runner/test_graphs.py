@@ -8,6 +8,7 @@ import torch
 
 from fabench.contenders import fa3
 from fabench.measure.replay import Replay
+from fabench.measure.rotation import Rotation
 from fabench.measure.telemetry import Reading
 from fabench.measure.work import Work
 from fabench.runner.protocol import Done, Dropped, Measure, Uncapturable
@@ -44,10 +45,10 @@ def illegal(q, k, v, **keywords):
 
 class OnFakeGpu(AttentionRun):
     def _timing(self, kernel):
-        return "eager" if kernel in self._uncapturable else "graph"
+        return "eager" if kernel in self._request.uncapturable else "graph"
 
-    def _l2_and_spare_bytes(self):
-        return 2**16, 2**30
+    def _rotation(self, inputs):
+        return Rotation(inputs, 2**16, 2**30)
 
 
 @pytest.fixture

@@ -2,22 +2,16 @@
 
 from functools import partial
 
-import torch
-
 from fabench.contenders import load_contender
 from fabench.measure.accuracy import Oracle
 from fabench.measure.eager import EagerLoops
 from fabench.measure.generate import make_inputs, outlier_share
 from fabench.measure.gradients import GradientOracle
 from fabench.measure.integrity import fingerprint
-from fabench.measure.replay import Timing
-from fabench.measure.rotation import Rotation
 from fabench.measure.rounds import Pace, run_rounds
 from fabench.runner.worker.case import CaseRun, KernelDropped, StartAgain
 from fabench.runner.worker.thresholds import gate_is_close
 from fabench.runner.worker.trial import Trial
-
-_COPIES_MEMORY_SHARE = 0.2
 
 
 class AttentionRun(CaseRun):
@@ -30,7 +24,7 @@ class AttentionRun(CaseRun):
         untouched = fingerprint(inputs.tensors)
         share = outlier_share(inputs)
         oracle = GradientOracle(inputs) if self._case.op == "backward" else Oracle(inputs)
-        rotation = Rotation(inputs, *self._l2_and_spare_bytes())
+        rotation = self._rotation(inputs)
         trials = {}
         for kernel, figures in list(self._figures.items()):
             figures["measured_outlier_share"] = share
@@ -58,6 +52,7 @@ class AttentionRun(CaseRun):
             pace.of(self._case.op),
             warm_up_s=warm_up_s,
             gate_is_close=partial(gate_is_close, self._workload, self._case, {k: t.work for k, t in trials.items()}),
+            fewest=self._suite.rounds,
         )
         eager = EagerLoops(self._nvml)
         # The slowest are the likeliest to keep the GPU busy, which keeps their loops short.
@@ -65,17 +60,6 @@ class AttentionRun(CaseRun):
             latency_us = trials[kernel].conclude(samples[kernel])
             if self._timing(kernel) == "wall":
                 self._figures[kernel]["eager_us"] = latency_us  # the rounds were that loop
-                continue
-            with self._running(kernel):
-                self._figures[kernel] |= eager.measure(trials[kernel].calls, latency_us)
-
-    def _timing(self, kernel: str) -> Timing:
-        if self._device.type == "cpu":
-            return "wall"
-        return "eager" if kernel in self._uncapturable else "graph"
-
-    def _l2_and_spare_bytes(self) -> tuple[int, int]:
-        if self._device.type == "cpu":
-            return 0, 0
-        gpu = torch.cuda.get_device_properties(self._device)
-        return gpu.L2_cache_size, int(_COPIES_MEMORY_SHARE * gpu.total_memory)
+            elif self._request.eager:
+                with self._running(kernel):
+                    self._figures[kernel] |= eager.measure(trials[kernel].calls, latency_us)

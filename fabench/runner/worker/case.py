@@ -9,14 +9,18 @@ from typing import Any
 import torch
 
 from fabench.contenders import Contender
+from fabench.measure.inputs import Inputs
 from fabench.measure.refusals import Unavailable, Unsupported
-from fabench.measure.replay import CaptureError, synchronize
+from fabench.measure.replay import CaptureError, Timing, synchronize
+from fabench.measure.rotation import Rotation
 from fabench.measure.telemetry import Nvml
 from fabench.results import Record, Status
 from fabench.runner.protocol import Done, Dropped, Measure, Notice, Running, Uncapturable
 from fabench.runner.worker.device import is_healthy, is_out_of_memory
 from fabench.runner.worker.faults import classify
 from fabench.suite import Suite
+
+_COPIES_MEMORY_SHARE = 0.2
 
 
 class KernelDropped(Exception):
@@ -36,7 +40,7 @@ class CaseRun(ABC):
     ) -> None:
         self._suite = suite
         self._case = request.case
-        self._uncapturable = request.uncapturable
+        self._request = request
         self._workload = suite.workload(request.case.workload)
         self._device = device
         self._nvml = nvml
@@ -87,6 +91,17 @@ class CaseRun(ABC):
             self._notify(Running(None))
             raise KernelDropped from None
         self._notify(Running(None))
+
+    def _timing(self, kernel: str) -> Timing:
+        if self._device.type == "cpu":
+            return "wall"
+        return "eager" if kernel in self._request.uncapturable else "graph"
+
+    def _rotation(self, inputs: Inputs) -> Rotation:
+        if self._device.type == "cpu":
+            return Rotation(inputs, 0, 0)
+        gpu = torch.cuda.get_device_properties(self._device)
+        return Rotation(inputs, gpu.L2_cache_size, int(_COPIES_MEMORY_SHARE * gpu.total_memory))
 
     def _drop(self, kernel: str, status: Status, reason: str) -> None:
         figures = self._figures[kernel]
