@@ -21,6 +21,7 @@ INSTALL = (
     "Install it with `pip install 'fabench[fa3]'` (`'.[fa3]'` in a checkout), a third party's prebuilt wheel, "
     "or build the hopper/ folder of github.com/Dao-AILab/flash-attention."
 )
+KNOBS = ("num_splits", "pack_gqa")  # the settings that are keywords of every call
 _TILE = 128  # rows and keys, to within a factor of two for every head_dim
 _MAX_SPLITS = 256
 _E4M3_MAX = 448.0
@@ -77,7 +78,7 @@ class Fa3(Contender):
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         case = operands.case
-        keywords = operands.keywords | {name: settings[name] for name in ("num_splits", "pack_gqa")}
+        keywords = operands.keywords | {name: settings[name] for name in KNOBS}
         if case.op != "decode":
             function = self._fa3.flash_attn_varlen_func if is_packed(case) else self._fa3.flash_attn_func
         else:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from fabench.contenders import Settings
 from fabench.contenders.fa3 import import_fa3
 from fabench.measure.generate import DTYPES
 from fabench.measure.replay import synchronize
@@ -40,10 +41,14 @@ class LanguageModel:
         )
         self._fp8 = False
 
-    def use(self, kernel: str) -> str:
-        """Returns the `attn_implementation`. The caller has checked that this machine can run the kernel."""
+    def use(self, kernel: str, settings: dict[str, Settings] | None = None) -> str:
+        """Returns the `attn_implementation`. The caller has checked that this machine can run the kernel.
+
+        `settings` are FA3's keywords for `prefill` and for `decode`.
+        """
         if kernel == "fa3":
-            transformers.AttentionInterface.register(_IMPLEMENTATIONS[kernel], functools.partial(_fa3, import_fa3()))
+            attend = functools.partial(_fa3, import_fa3(), settings or {})
+            transformers.AttentionInterface.register(_IMPLEMENTATIONS[kernel], attend)
         self._model.set_attn_implementation(_IMPLEMENTATIONS[kernel])
         self._fp8 = kernel == "fused-fp8"
         return self._config._attn_implementation
@@ -84,8 +89,9 @@ def language_model(name: str, dtype: str, device: torch.device) -> LanguageModel
     return LanguageModel(name, dtype, device)
 
 
-def _fa3(fa3: Any, module: torch.nn.Module, *arguments: Tensor, **extras: Any) -> tuple[Tensor, None]:
-    """With fixed settings, unlike a sweep's search: no packing in prefill, and FA3's own splits in decode."""
+def _fa3(
+    fa3: Any, settings: dict[str, Settings], module: torch.nn.Module, *arguments: Tensor, **extras: Any
+) -> tuple[Tensor, None]:
     q, k, v = (x.transpose(1, 2) for x in arguments[:3])
     window = extras.get("sliding_window")
     options = {
@@ -95,5 +101,5 @@ def _fa3(fa3: Any, module: torch.nn.Module, *arguments: Tensor, **extras: Any) -
         "softcap": extras.get("softcap") or 0.0,
     }
     if q.shape[1] == 1:
-        return fa3.flash_attn_with_kvcache(q, k, v, num_splits=0, **options), None
-    return fa3.flash_attn_func(q, k, v, pack_gqa=False, **options), None
+        return fa3.flash_attn_with_kvcache(q, k, v, **settings.get("decode", {}), **options), None
+    return fa3.flash_attn_func(q, k, v, **settings.get("prefill", {}), **options), None

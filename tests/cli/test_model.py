@@ -1,13 +1,19 @@
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 from fabench.models.loading import load_config
+from fabench.models.plan import model_suite
 from fabench.results import read_run
+from fabench.runner.worker import trial
+from fabench.runner.worker.model import ModelRun
 from tests.cli.tiny_model import SHAPE, WORDS, save
+from tests.contenders import fake_fa3
+from tests.runner.in_process import measure
 
 MODEL = ("model", "tiny", "--device", "cpu", "--dtype", "fp16", "--out", "run")
 
@@ -39,6 +45,21 @@ def test_a_run_has_times_memory_and_a_gate_on_perplexity(fabench, tiny):
     assert result.exit_code == fabench("gate", "run").exit_code == 1
     assert "1 gate passed, 2 failed" in result.output
     assert "first token" in Path("run/report.md").read_text() and Path("run/plots/token.png").exists()
+
+
+def test_fa3_runs_with_the_settings_that_the_search_found(tiny, tmp_path, monkeypatch):
+    fake_fa3.install(monkeypatch)
+    monkeypatch.setattr(trial, "best_settings", lambda candidates, *_: candidates[-1])
+    for name in ("flash_attn_func", "flash_attn_with_kvcache"):
+        monkeypatch.setattr(fake_fa3, name, mock.Mock(wraps=getattr(fake_fa3, name)))
+    unused = dict.fromkeys(["text", "context", "max_rise", "max_fp8_rise"])
+    flags = {"lengths": [24], "kernels": ["fa3"], "baseline": "sdpa", "dtype": "fp16", "rounds": 1, "device": "cpu"}
+    with torch.no_grad():
+        record = measure(model_suite(str(tmp_path / "tiny"), **flags, **unused), run=ModelRun)["fa3"]
+    assert record.config == "prefill num_splits=1 pack_gqa=True; decode num_splits=1 pack_gqa=True"
+    assert record.logit_error < 0.01
+    for function in (fake_fa3.flash_attn_func, fake_fa3.flash_attn_with_kvcache):
+        assert {"num_splits": 1, "pack_gqa": True, "softmax_scale": 0.25}.items() <= function.call_args.kwargs.items()
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,16 @@
 """FA3's three functions on a CPU, with the argument checks of its C++ that a caller can get wrong."""
 
+import sys
+
 import torch
 
+from fabench.contenders import fa3
 from fused_mqa import reference
+
+
+def install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", sys.modules[__name__])
+    monkeypatch.setattr(fa3, "hopper_sm_count", lambda device: 132)
 
 
 def flash_attn_func(q, k, v, *, num_splits, pack_gqa, **keywords):
@@ -38,7 +46,7 @@ def get_scheduler_metadata(
     return (*shape, qkv_dtype, page_size, num_splits, pack_gqa)
 
 
-def _batch(sequences, *, causal, window_size=(-1, -1), softcap=0.0, q_descale=None, k_descale=None, v_descale=None):
+def _batch(sequences, *, softcap=0.0, q_descale=None, k_descale=None, v_descale=None, **mask):
     if softcap:
         raise RuntimeError("This flash attention build does not support tanh softcapping.")
     outs = []
@@ -48,5 +56,5 @@ def _batch(sequences, *, causal, window_size=(-1, -1), softcap=0.0, q_descale=No
             assert q_descale.shape[1:] == k_descale.shape[1:] == v_descale.shape[1:] == (k.shape[1],)
             q = (q.float().unflatten(1, (k.shape[1], -1)) * q_descale[b, :, None, None]).flatten(1, 2)
             k, v, dtype = k.float() * k_descale[b, :, None], v.float() * v_descale[b, :, None], torch.bfloat16
-        outs.append(reference.attention(q[None], k[None], v[None], causal=causal, window_size=window_size)[0].to(dtype))
+        outs.append(reference.attention(q[None], k[None], v[None], **mask)[0].to(dtype))
     return torch.cat(outs)

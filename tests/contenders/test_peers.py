@@ -1,4 +1,3 @@
-import sys
 
 import pytest
 import torch
@@ -17,8 +16,7 @@ every_layout = pytest.mark.parametrize("keys", LAYOUTS.values(), ids=LAYOUTS)
 
 @pytest.fixture
 def with_fa3(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", fake_fa3)
-    monkeypatch.setattr(fa3, "hopper_sm_count", lambda device: 132)
+    fake_fa3.install(monkeypatch)
 
 
 def results(contender, inputs):

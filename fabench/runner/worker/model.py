@@ -1,14 +1,22 @@
 """A whole-model case in the worker: generation from a prompt, or the perplexity of a text."""
 
+import gc
 import math
 import random
 import statistics
+from typing import Any
 
-from fabench.contenders import load_contender
+from fabench.contenders import Settings, load_contender
+from fabench.contenders.base import describe_settings
+from fabench.contenders.fa3 import KNOBS, Fa3
+from fabench.measure.accuracy import Oracle
+from fabench.measure.generate import make_inputs
 from fabench.models.loading import load_tokens
 from fabench.models.running import Generation, LanguageModel, language_model
 from fabench.runner.worker.case import CaseRun
 from fabench.runner.worker.faults import Wrong
+from fabench.runner.worker.trial import Trial
+from fabench.suite import KernelSpec
 
 _TOKENS = 16
 _WARM_UP_LENGTH = 4096  # long enough to compile the kernels of any longer prompt
@@ -31,12 +39,18 @@ class ModelRun(CaseRun):
     def _generate(self, model: LanguageModel) -> None:
         def once(kernel: str, length: int, tokens: int) -> Generation:
             with self._running(kernel):
-                model.use(kernel)
+                model.use(kernel, self._figures[kernel].get("settings"))
                 result = model.generate(length, tokens, self._case.input_seed)
                 if not result.logits.isfinite().all():
                     raise Wrong("the logits hold NaN or infinity")
                 return result
 
+        if "fa3" in self._figures:
+            with self._running("fa3"):
+                settings = {op: self._search_fa3(op) for op in ("prefill", "decode")}
+            config = "; ".join(f"{op} {describe_settings(each)}" for op, each in settings.items())
+            self._figures["fa3"] |= {"settings": settings, "config": config}
+            gc.collect()  # the search's tensors must not count towards a peak
         order, shuffler = list(self._figures), random.Random(0)
         rounds: dict[str, list[Generation]] = {kernel: [] for kernel in order}
         for kernel in order:
@@ -60,6 +74,15 @@ class ModelRun(CaseRun):
                 self._figures[kernel]["logit_error"] = float(
                     (last.logits - base[-1].logits).norm() / base[-1].logits.norm()
                 )
+
+    def _search_fa3(self, op: str) -> Settings:
+        """A sweep's search, on one layer. A model hands over just the filled part of its cache, so no lengths."""
+        q_len = 1 if op == "decode" else self._case.q_len
+        inputs = make_inputs(self._suite, self._case.model_copy(update={"op": op, "q_len": q_len}), self._device)
+        fa3 = Fa3(KernelSpec(name="fa3", use="fa3", options={"cache_seqlens": False}), self._device)
+        figures: dict[str, Any] = {}
+        Trial(fa3, self._rotation(inputs), Oracle(inputs), self._timing("fa3"), figures)
+        return {name: figures["settings"][name] for name in KNOBS}
 
     def _read(self, model: LanguageModel, tokens: list[int]) -> None:
         found = {}
