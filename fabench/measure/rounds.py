@@ -49,7 +49,7 @@ def run_rounds(
     clock: Callable[[], float] = time.perf_counter,
 ) -> Samples:
     """Sample i of every kernel comes from round i."""
-    orders = [list(timers) for _ in range(pace.interleaved)]
+    orders = [list(timers) for _ in range(min(pace.interleaved, fewest))]
     shuffler = random.Random(0)
     began, turn = clock(), 0
     while clock() - began < warm_up_s:

@@ -14,7 +14,7 @@ from fabench.suite.grammar import TILE_OPTIONS
 from fabench.suite.names import OWN_KERNELS
 
 _PASSES = 3
-_SCREEN = {"budget_s": 0.001, "slice_s": 0.04, "rounds": 4}
+_SCREEN = {"budget_s": 1.25, "slice_s": 0.04, "rounds": 2}
 _WORTH_FOLLOWING = 1.02  # short slices scatter by about this much
 _WORTH_A_FINAL = 1.005
 _FINALISTS = 2
