@@ -68,6 +68,9 @@ def choose_tiling(shape: Shape, config: KernelConfig, num_splits: int, limits: L
 
     def shared_bytes(block_k: int, prefetch: int) -> int:
         """K/V buffers, Q, P, and for wgmma a tile widened from FP8; the rest is small."""
+        if shape.element_size == 2 and block_q >= 64 and limits.capability >= (9, 0):
+            # wgmma reads its tile where it lies, beside those in flight, and takes P from registers.
+            return (prefetch + 1) * block_k * key_bytes + 2 * block_q * block_d + 2048
         widened = 4 * block_k * block_d if shape.element_size == 1 and block_q >= 64 else 0
         return prefetch * block_k * (key_bytes + 8) + 2 * block_q * (block_d + block_k) + widened + 4096
 

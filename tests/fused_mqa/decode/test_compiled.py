@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_mqa import devices
+from fused_mqa import KernelConfig, UnsupportedError, devices
 from fused_mqa.decode import fused_mqa_kernel, step
 from fused_mqa.kv_cache import KVCache
 from tests.offline import A100, in_compiler
@@ -29,6 +29,12 @@ def with_descales(batch, names):
     with as_gpu("hopper"):
         descales = {f"{name}_descale": torch.ones(batch, 1) for name in names}
         fused_mqa_kernel(q, cache, cache, new, new, cache_seqlens=5, **descales)
+
+
+def with_tiles(*tiles):
+    q, cache = torch.empty(4, 4, 32, 128, dtype=torch.bfloat16), torch.empty(4, 8192, 1, 128, dtype=torch.bfloat16)
+    with as_gpu("hopper"):
+        fused_mqa_kernel(q, cache, cache, config=KernelConfig(*tiles))
 
 
 def growing_lengths():
@@ -59,6 +65,14 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
 @pytest.mark.parametrize(("batch", "names"), [(1, "kv"), (32, "v")])
 def test_some_descales_without_the_others_compile(batch, names):
     assert [kernel.spill_bytes for kernel in in_compiler(with_descales, batch, names)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("block_q", "block_k", "prefetch"), [(32, 128, 3), (128, 128, 2), (64, 64, 5)])
+def test_the_deepest_prefetch_that_is_accepted_fits_shared_memory(block_q, block_k, prefetch):
+    attend, _ = in_compiler(with_tiles, block_q, block_k, prefetch)
+    assert attend.shared_bytes <= devices.H100.shared_bytes
+    with pytest.raises(UnsupportedError, match="shared memory"):
+        with_tiles(block_q, block_k, prefetch + 1)
 
 
 def test_the_portable_kernels_fit_an_a100():
