@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from torch.nn.attention import SDPBackend

@@ -11,17 +11,12 @@ from fused_mqa.config import KernelConfig, Plan
 from fused_mqa.problem import Gradients, Problem, Upstream, aligned
 
 
-def _is_fused(problem: Problem, path: str) -> bool:
-    """Whether the Hopper kernel runs. Over head_dim 128, dK and dV alone would take all its registers."""
-    return path == "hopper" and problem.tile_dim <= 128
-
-
 def plan(problem: Problem, config: KernelConfig | None, deterministic: bool) -> Plan:
     path = devices.choose_path(problem.q.device, config)
     if path == "reference":
         return Plan(path, KernelConfig())
-    atomics = _is_fused(problem, path) and not deterministic
-    keys = "gluon" if _is_fused(problem, path) else "triton"
+    atomics = path == "hopper" and not deterministic
+    keys = "gluon" if path == "hopper" else "triton"
     return Plan(path, KernelConfig(), (("d_kv", keys), ("d_q", "atomics" if atomics else "recomputed")))
 
 
@@ -43,7 +38,7 @@ def run(problem: Problem, config: KernelConfig | None, upstream: Upstream, deter
 def _launch(problem: Problem, path: str, upstream: Upstream, deterministic: bool) -> Gradients:
     q, k, d_out = problem.q, problem.k, aligned(upstream.d_out)
     stats = row_stats(problem, aligned(upstream.out), upstream.lse, d_out, upstream.d_lse)
-    fused = _is_fused(problem, path)
+    fused = path == "hopper"
     # A program takes one query head, so that one KV head fills the GPU. Its group's shares of dK and dV are added by
     # atomics or, where the order matters, kept apart and summed.
     adds = fused and not deterministic and problem.group > 1
@@ -58,9 +53,9 @@ def _launch(problem: Problem, path: str, upstream: Upstream, deterministic: bool
 
         hopper.launch(problem, d_out, stats, None if deterministic else d_q, d_k, d_v)
     else:
-        portable.launch(problem, d_out, stats, (d_k, d_v), path == "hopper")
+        portable.launch(problem, d_out, stats, (d_k, d_v), fused)
     if deterministic or not fused:
-        portable.launch(problem, d_out, stats, (d_q,), path == "hopper")
+        portable.launch(problem, d_out, stats, (d_q,), fused)
 
     if not adds and problem.group > 1:
         d_k, d_v = (x.unflatten(2, (-1, problem.group)).sum(3) for x in (d_k, d_v))

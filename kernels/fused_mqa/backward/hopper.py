@@ -9,7 +9,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from fused_mqa import devices, rows
 from fused_mqa.backward.stats import TILE
 from fused_mqa.hopper import boxes
-from fused_mqa.hopper.backward import KEYS, backward_kernel
+from fused_mqa.hopper.backward import backward_kernel
 from fused_mqa.operands import logit_factors
 from fused_mqa.problem import Problem
 from fused_mqa.rows import Strided
@@ -51,11 +51,12 @@ def launch(
 ) -> None:
     """See `backward_kernel` for `d_k` and `d_v`."""
     dim, slots = problem.tile_dim, stats.shape[1]
+    keys = 128 if dim <= 128 else 64
     sums = None if d_q is None else stats.new_zeros(problem.heads * slots, TILE.value * dim)
-    backward_kernel[(problem.slots(problem.k.shape[1], KEYS.value) * problem.heads,)](
+    backward_kernel[(problem.slots(problem.k.shape[1], keys) * problem.heads,)](
         *boxes.describe(problem.q, TILE.value, 1, dim),
-        *boxes.describe(problem.k, KEYS.value, 1, dim),
-        *boxes.describe(problem.v, KEYS.value, 1, dim),
+        *boxes.describe(problem.k, keys, 1, dim),
+        *boxes.describe(problem.v, keys, 1, dim),
         *boxes.describe(d_out, TILE.value, 1, dim),
         TensorDescriptor.from_tensor(stats.flatten(), [TILE.value], NVMMASharedLayout(0, 32, rank=1)),
         sums,

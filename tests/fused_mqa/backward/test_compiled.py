@@ -22,9 +22,12 @@ def launch(options, path="hopper", limits=devices.H100):
         gradients.run(make_problem(q, k, k, **options), None, upstream, deterministic)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"dim": 64, "kv_heads": 32}, {"softcap": 30.0}, {"deterministic": True}], ids=str
-)
+HOPPER_CALLS = [{"dim": 64, "kv_heads": 32}] + [
+    {"dim": dim, **options} for dim in (128, 256) for options in ({}, {"softcap": 30.0}, {"deterministic": True})
+]
+
+
+@pytest.mark.parametrize("options", HOPPER_CALLS, ids=str)
 def test_the_hopper_kernel_neither_spills_nor_serialises(options):
     _, kernel, _ = in_compiler(launch, options)
     assert kernel.shared_bytes <= devices.H100.shared_bytes

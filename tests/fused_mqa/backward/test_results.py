@@ -31,6 +31,9 @@ CASES = {
     "head_dim 64": Case(heads=2, dim=64),
     "head_dim 72": Case(70, dim=72),
     "head_dim 256": Case(150, heads=2, dim=256),
+    "head_dim 192, every feature": Case(
+        [70, 3], [150, 9], heads=2, dim=192, options={"window_size": (40, 9), "softcap": 2.0}
+    ),
     "scale 0": Case(70, options={"causal": True, "softmax_scale": 0.0}),
     "negative scale": Case(70, options={"causal": True, "softmax_scale": -0.1}),
     "softcap": Case(heads=2, options={"causal": True, "softcap": 2.0}),
@@ -99,6 +102,7 @@ def test_the_reference_path_matches_float64(name, monkeypatch):
 MANY_BLOCKS = {
     "causal": Case(1500, batch=3, heads=16, kv_heads=4),
     "head_dim 64": Case(2500, heads=16, dim=64),
+    "head_dim 256": Case(2500, heads=16, kv_heads=2, dim=256),
     "packed": Case([700, 0, 3, 2500, 129], heads=16, kv_heads=4),
 }
 
