@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from fused_mqa.hopper import eight_bit, pipeline, products, ptx, softmax
 from fused_mqa.hopper.arguments import Rings
+from fused_mqa.hopper.compat import COPIES_OPERANDS
 from fused_mqa.hopper.eight_bit import FLUSH_BLOCKS, Scales
 from fused_mqa.hopper.products import Queries
 from fused_mqa.hopper.softmax import Sums
@@ -85,11 +86,15 @@ def _quick_step(
     """Returns the block's weights, what they count for, whether one is too large, and the sums with `weights` added."""
     rings, p = walk.rings, softmax.operand(weights, spec)
     if spec.overlap:
-        k_scale, k = products.key_scale(walk.queries, block, walk.scales, spec), pipeline.wait(rings.k, n)
+        if not COPIES_OPERANDS:
+            k_scale = products.key_scale(walk.queries, block, walk.scales, spec)
+        k = pipeline.wait(rings.k, n)
         products.wait_turn(me, spec)
         pending_scores = products.start_scores(walk.queries.q, k, weights, spec)
         pending_values = products.start_values(sums, p, pipeline.peek(rings.v, n - 1), walk.scales, spec)
         products.pass_turn(me, spec)
+        if COPIES_OPERANDS:  # which leave no register for an earlier load
+            k_scale = products.key_scale(walk.queries, block, walk.scales, spec)
         scores, scale = products.finish_scores(pending_scores, k_scale, walk.queries.logits, spec, before_values=True)
     else:
         sums = _flushed(walk, _add_values(walk, sums, p, n - 1, me, spec), flush, spec)

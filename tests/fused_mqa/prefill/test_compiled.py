@@ -41,9 +41,7 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(options):
     assert 0.8 < kernel.shared_bytes / devices.H100.shared_bytes <= 1
     loops = kernel.inner_loops()
     assert len(loops) >= 2 and all(any("GMMA" in line for line in loop) for loop in loops)
-    assert not kernel.serialised
-    # Triton 3.9 copies P for each of FP8's two products, which pushes a few row scales out of the registers.
-    assert kernel.spills_in_a_loop <= (3 if options.get("fp8") else 0)
+    assert not kernel.serialised and kernel.spills_in_a_loop == 0
     if RUN_ON_A_GPU:
         assert [each.spill_bytes for each in (*preparation, kernel)] == [0] * (len(preparation) + 1)
 
