@@ -55,7 +55,3 @@ class Contender(ABC):
     def is_refusal(self, error: Exception) -> bool:
         """Whether this is the kernel's own way to say that it does not cover a case."""
         return False
-
-
-def describe_settings(settings: Settings) -> str:
-    return " ".join(f"{name}={value}" for name, value in settings.items())

@@ -10,10 +10,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fabench.contenders.base import Contender, Settings, describe_settings
+from fabench.contenders.base import Contender, Settings
 from fabench.measure.inputs import QKV, Inputs, is_packed
 from fabench.measure.refusals import Unavailable
 from fabench.measure.replay import Call
+from fabench.results import spell
 from fabench.suite import Case, KernelSpec
 from fused_mqa.fallback import FA3_MODULES
 
@@ -90,7 +91,7 @@ class Fa3(Contender):
         return partial(_output_of, function, *operands.qkv, **keywords)
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
-        return "fa3", describe_settings(settings)
+        return "fa3", spell(settings)
 
     def is_refusal(self, error: Exception) -> bool:
         phrases = ("does not support", "only supports", "should be a multiple of")

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import torch
 
 import fused_mqa
-from fabench.contenders.base import Contender, Settings, describe_settings
+from fabench.contenders.base import Contender, Settings
 from fabench.measure.inputs import QKV, Inputs, gather_pages, is_packed
 from fabench.measure.refusals import Unsupported
 from fabench.measure.replay import Call
+from fabench.results import spell
 from fabench.suite import Case, KernelSpec
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 
@@ -109,7 +110,7 @@ class FusedFp8(Fused):
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         path, config = super().describe(operands, settings)
         chosen = {name: value for name, value in self._rotation.items() if value != _ROTATION[name]}
-        return path, f"{config} {describe_settings(chosen)}".strip()
+        return path, f"{config} {spell(chosen)}".strip()
 
     def rounded(self, operands: Inputs, sequence: int) -> QKV:
         if operands.case.op == "decode":

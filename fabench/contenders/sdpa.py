@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fabench.contenders.base import Contender, Settings, describe_settings
+from fabench.contenders.base import Contender, Settings
 from fabench.measure.inputs import Inputs, gather_pages, is_packed
 from fabench.measure.refusals import Unavailable, Unsupported
 from fabench.measure.replay import Call
 from fabench.measure.work import Lengths, visible_keys
+from fabench.results import spell
 from fabench.suite import Case, KernelSpec
 
 _MAX_MASK_ELEMENTS = 2**29
@@ -56,7 +57,7 @@ class Sdpa(Contender):
         shown = settings | {"mask": "+".join(sorted(masks))}
         if is_packed(case) or case.page_size:
             shown["layout"] = "per-sequence" if is_packed(case) else "gathered"
-        return self.path, describe_settings(shown)
+        return self.path, spell(shown)
 
     def is_refusal(self, error: Exception) -> bool:
         phrases = ("no available kernel", "no viable backend", "no execution plans", "no valid execution plans")
@@ -119,7 +120,7 @@ class Fa2(_OneBackend):
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         if "operator" in settings:
-            return self.path, describe_settings(settings)
+            return self.path, spell(settings)
         return super().describe(operands, settings)
 
 

@@ -15,11 +15,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fabench.contenders.base import Contender, Settings, describe_settings
+from fabench.contenders.base import Contender, Settings
 from fabench.errors import unknown_name
 from fabench.measure.inputs import Inputs
 from fabench.measure.refusals import Unavailable, Unsupported
 from fabench.measure.replay import Call
+from fabench.results import spell
 from fabench.suite import Case, KernelSpec, Suite
 
 
@@ -58,7 +59,7 @@ class UserKernel(Contender):
         return call
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
-        return str(self.spec.call), describe_settings(self.spec.args)
+        return str(self.spec.call), spell(self.spec.args)
 
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError)

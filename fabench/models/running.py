@@ -53,8 +53,8 @@ class LanguageModel:
         self._fp8 = kernel == "fused-fp8"
         return self._config._attn_implementation
 
-    def generate(self, length: int, tokens: int, seed: int) -> Generation:
-        """A random prompt, and then `tokens` more, which are the same for every kernel."""
+    def generate(self, length: int, tokens: int, capacity: int, seed: int) -> Generation:
+        """A random prompt, and then `tokens` more, which are the same for every kernel. The cache holds `capacity`."""
         ids = torch.randint(
             self._config.vocab_size, (1, length + tokens), generator=torch.Generator().manual_seed(seed)
         )
@@ -63,7 +63,7 @@ class LanguageModel:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        cache = FusedCache(self._config, length + tokens, fp8=self._fp8)
+        cache = FusedCache(self._config, capacity, fp8=self._fp8)
         options = {self._cache_keyword: cache, "use_cache": True, "logits_to_keep": 1}
         seconds, logits = [], []
         for step, at in steps:

@@ -4,7 +4,16 @@ from fabench.results.files import write_file, writing
 from fabench.results.info import FORMAT_VERSION, Environment, RunInfo
 from fabench.results.merge import merge_runs
 from fabench.results.reader import read_run
-from fabench.results.record import COLUMNS, FAILING_STATUSES, Profile, ProfileFigures, Record, Status, with_statistics
+from fabench.results.record import (
+    COLUMNS,
+    FAILING_STATUSES,
+    Profile,
+    ProfileFigures,
+    Record,
+    Status,
+    spell,
+    with_statistics,
+)
 from fabench.results.run import Run
 from fabench.results.stats import MIN_ROUNDS, Estimate, median, paired_speedup
 from fabench.results.table import to_frame, write_csv
@@ -28,6 +37,7 @@ __all__ = [
     "merge_runs",
     "paired_speedup",
     "read_run",
+    "spell",
     "to_frame",
     "with_statistics",
     "write_csv",

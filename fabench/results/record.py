@@ -126,6 +126,11 @@ COLUMNS = (
 )
 
 
+def spell(settings: dict[str, Any]) -> str:
+    """Settings as a record's `config` shows them."""
+    return " ".join(f"{name}={value}" for name, value in settings.items())
+
+
 def with_statistics(records: Sequence[Record]) -> list[Record]:
     """The records of one case, with their latencies and speedups worked out from their samples."""
     by_kernel = {record.kernel: record for record in records}

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from fabench.results import FAILING_STATUSES, Environment, Record, with_statistics
+from fabench.results import FAILING_STATUSES, Environment, Record, spell, with_statistics
 from fabench.runner.bench import Bench
 from fabench.runner.progress import SweepProgress
 from fabench.runner.protocol import Config, Space
@@ -53,10 +53,6 @@ class Search:
         nearest = {item: config for config in reversed(by_distance) for item in config.items()}
         fresh = {spell(config): config for config in nearest.values() if config != self.space.default}
         return [config for name, config in sorted(fresh.items()) if name not in self.speedups]
-
-
-def spell(config: Config) -> str:
-    return " ".join(f"{name}={value}" for name, value in config.items())
 
 
 def _distance(config: Config, centre: Config) -> tuple[int, int]:

@@ -7,12 +7,12 @@ import statistics
 from typing import Any
 
 from fabench.contenders import Settings, load_contender
-from fabench.contenders.base import describe_settings
 from fabench.contenders.fa3 import KNOBS, Fa3
 from fabench.measure.accuracy import Oracle
 from fabench.measure.generate import make_inputs
 from fabench.models.loading import load_tokens
 from fabench.models.running import Generation, LanguageModel, language_model
+from fabench.results import spell
 from fabench.runner.worker.case import CaseRun
 from fabench.runner.worker.faults import Wrong
 from fabench.runner.worker.trial import Trial
@@ -40,7 +40,8 @@ class ModelRun(CaseRun):
         def once(kernel: str, length: int, tokens: int) -> Generation:
             with self._running(kernel):
                 model.use(kernel, self._figures[kernel].get("settings"))
-                result = model.generate(length, tokens, self._case.input_seed)
+                # The warm-up gets the same cache, since kernels are compiled for its strides.
+                result = model.generate(length, tokens, self._case.kv_len + _TOKENS, self._case.input_seed)
                 if not result.logits.isfinite().all():
                     raise Wrong("the logits hold NaN or infinity")
                 return result
@@ -48,7 +49,7 @@ class ModelRun(CaseRun):
         if "fa3" in self._figures:
             with self._running("fa3"):
                 settings = {op: self._search_fa3(op) for op in ("prefill", "decode")}
-            config = "; ".join(f"{op} {describe_settings(each)}" for op, each in settings.items())
+            config = "; ".join(f"{op} {spell(each)}" for op, each in settings.items())
             self._figures["fa3"] |= {"settings": settings, "config": config}
             gc.collect()  # the search's tensors must not count towards a peak
         order, shuffler = list(self._figures), random.Random(0)
