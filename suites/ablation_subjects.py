@@ -20,8 +20,7 @@ def rope_fused(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, rotary_cos: Ten
 
 
 def rope_apart(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, rotary_cos: Tensor, rotary_sin: Tensor) -> Tensor:
-    problem = make_problem(q, k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
-    q, k = rope.rotate(problem, of_queries=True), rope.rotate(problem, of_queries=False)
+    q, k = rope.rotate(make_problem(q, k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin))
     return attention(q, k, v, causal=causal, fp8=True)
 
 

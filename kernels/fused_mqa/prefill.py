@@ -1,6 +1,5 @@
 """Takes a checked prefill problem to the kernels of one path."""
 
-from dataclasses import replace
 from types import ModuleType
 
 import torch
@@ -10,7 +9,7 @@ from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 from fused_mqa.fp8.prepare import prepare
 from fused_mqa.operands import Operands, logit_factors
 from fused_mqa.portable import prefill as portable
-from fused_mqa.problem import Problem, Results, aligned
+from fused_mqa.problem import Problem, Results
 
 
 def _hopper() -> ModuleType:
@@ -53,7 +52,7 @@ def run(problem: Problem, plan: Plan, want_lse: bool) -> Results:
     out = q.new_empty(q.shape)
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32) if want_lse else None
     with devices.current(q.device):
-        problem = replace(problem, q=aligned(q), k=aligned(problem.k), v=aligned(problem.v))
+        problem = problem.aligned()
         kernels = _hopper() if plan.path == "hopper" else portable
         round_q = plan.path == "portable" or not kernels.rotates_q(problem, want_lse)
         operands = prepare(problem, round_q=round_q, want_lse=want_lse) if problem.fp8 else _operands(problem)
@@ -62,7 +61,5 @@ def run(problem: Problem, plan: Plan, want_lse: bool) -> Results:
 
 
 def _operands(problem: Problem) -> Operands:
-    q, k = problem.q, problem.k
-    if problem.rotary:
-        q, k = rope.rotate(problem, of_queries=True), rope.rotate(problem, of_queries=False)
+    q, k = rope.rotate(problem) if problem.rotary else (problem.q, problem.k)
     return Operands(q, k, problem.v, *logit_factors(problem))

@@ -136,6 +136,9 @@ class Problem:
         shape = (*x.shape[:2], heads or x.shape[2], x.shape[3])
         return x.new_zeros(shape) if self.packing else x.new_empty(shape)
 
+    def aligned(self) -> "Problem":
+        return replace(self, q=aligned(self.q), k=aligned(self.k), v=aligned(self.v))
+
     def turned_back(self) -> "Problem":
         """The same with the inverse of its RoPE."""
         return replace(self, rotary=replace(self.rotary, sin=-self.rotary.sin)) if self.rotary else self

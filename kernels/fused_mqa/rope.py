@@ -37,8 +37,12 @@ def rope_kernel(
     tl.store(rows.starts(target, span, token, head) + column[None, :], x, mask=inside)
 
 
-def rotate(problem: Problem, *, of_queries: bool) -> torch.Tensor:
-    """A copy of Q or K with the problem's RoPE applied."""
+def rotate(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
+    """Copies of Q and K with the problem's RoPE applied."""
+    return _rotate(problem, of_queries=True), _rotate(problem, of_queries=False)
+
+
+def _rotate(problem: Problem, *, of_queries: bool) -> torch.Tensor:
     assert problem.rotary
     x = problem.q if of_queries else problem.k
     out = problem.new_like(x)

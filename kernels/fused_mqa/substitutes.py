@@ -33,10 +33,10 @@ def attend(problem: Problem, want_lse: bool) -> Results:
 
 def differentiate(problem: Problem, upstream: Upstream, deterministic: bool) -> Gradients:
     def through(fa3: Any) -> Gradients:
-        q, k, v = (x.detach().requires_grad_() for x in (problem.q, problem.k, problem.v))
+        q, k, v = problem.q, problem.k, problem.v
+        # Leaves of FA3's own shapes: inside an operator, autograd records no views.
+        leaves = [x.detach().requires_grad_() for x in _fa3_operands(problem)]
         with torch.enable_grad():
-            # Leaves of FA3's own shapes: inside an operator, autograd records no views.
-            leaves = [x[0].detach().requires_grad_() for x in (q, k, v)] if problem.packing else [q, k, v]
             out = _call_fa3(fa3, problem, leaves, deterministic=deterministic)
         d_q, d_k, d_v = torch.autograd.grad(out, leaves, upstream.d_out.reshape(out.shape))
         return d_q.contiguous().view(q.shape), d_k.contiguous().view(k.shape), d_v.contiguous().view(v.shape)
@@ -44,6 +44,10 @@ def differentiate(problem: Problem, upstream: Upstream, deterministic: bool) -> 
     suits_fa3 = not (problem.rotary or problem.is_empty or upstream.d_lse is not None)
     gradients = with_fa3(problem.q.device, problem.scale, through) if suits_fa3 else None
     return gradients or plain.differentiate(problem, upstream)
+
+
+def _fa3_operands(problem: Problem) -> list[Tensor]:
+    return [x[0] if problem.packing else x for x in (problem.q, problem.k, problem.v)]
 
 
 def _call_fa3(fa3: Any, problem: Problem, qkv: list[Tensor], **keywords: bool) -> Any:
@@ -54,8 +58,7 @@ def _call_fa3(fa3: Any, problem: Problem, qkv: list[Tensor], **keywords: bool) -
 
 
 def _fa3(fa3: Any, problem: Problem, want_lse: bool) -> Results:
-    qkv = [x[0] if problem.packing else x for x in (problem.q, problem.k, problem.v)]
-    out, lse = _call_fa3(fa3, problem, qkv, return_attn_probs=True)
+    out, lse = _call_fa3(fa3, problem, _fa3_operands(problem), return_attn_probs=True)
     if problem.packing:
         out, lse = out[None], lse[None]
     return out.contiguous(), lse.masked_fill(lse == torch.inf, -torch.inf).contiguous() if want_lse else None

@@ -26,13 +26,12 @@ def run(problem: Problem, config: KernelConfig | None, upstream: Upstream, deter
     if problem.is_empty or path == "reference":
         return plain.differentiate(problem, upstream)
     with devices.current(problem.q.device):
-        problem = replace(problem, q=aligned(problem.q), k=aligned(problem.k), v=aligned(problem.v))
+        problem = problem.aligned()
         if not problem.rotary:
             return _launch(problem, path, upstream, deterministic)
-        q, k = rope.rotate(problem, of_queries=True), rope.rotate(problem, of_queries=False)
+        q, k = rope.rotate(problem)
         d_q, d_k, d_v = _launch(replace(problem, q=q, k=k), path, upstream, deterministic)
-        back = replace(problem.turned_back(), q=d_q, k=d_k)
-        return rope.rotate(back, of_queries=True), rope.rotate(back, of_queries=False), d_v
+        return *rope.rotate(replace(problem.turned_back(), q=d_q, k=d_k)), d_v
 
 
 def _launch(problem: Problem, path: str, upstream: Upstream, deterministic: bool) -> Gradients:
