@@ -50,6 +50,11 @@ class KernelConfig:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+def padded_dim(head_dim: int) -> int:
+    """The width of the tiles that hold a head: 64, 128 or 256."""
+    return max(64, 1 << (head_dim - 1).bit_length())
+
+
 def encode_config(config: KernelConfig | None) -> list[int]:
     """As integers, which an operator can take; -1 stands for None."""
     if config is None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fused_mqa.fp8.rotation import padded_dim
+from fused_mqa.config import padded_dim
 
 # The output and, if wanted, the LSE as [entry, head, row].
 Results = tuple[torch.Tensor, torch.Tensor | None]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_mqa import sequences
-from fused_mqa.portable.primitives import narrow
+from fused_mqa.primitives import narrow
 from fused_mqa.problem import Problem
 from fused_mqa.sequences import Batch, Span
 

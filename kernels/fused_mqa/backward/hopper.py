@@ -7,9 +7,9 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fused_mqa import devices, rows
+from fused_mqa.backward.hopper_kernel import backward_kernel
 from fused_mqa.backward.stats import TILE
 from fused_mqa.hopper import boxes
-from fused_mqa.hopper.backward import backward_kernel
 from fused_mqa.operands import logit_factors
 from fused_mqa.problem import Problem
 from fused_mqa.rows import Strided

@@ -9,7 +9,7 @@ import triton.language as tl
 from fused_mqa import devices, rows, sequences
 from fused_mqa.backward.stats import TILE, first_tile
 from fused_mqa.operands import logit_factors
-from fused_mqa.portable.primitives import dot, narrow, tanh
+from fused_mqa.primitives import dot, narrow, tanh
 from fused_mqa.problem import Problem
 from fused_mqa.rows import Strided
 from fused_mqa.sequences import Batch, Span

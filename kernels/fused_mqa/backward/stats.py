@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fused_mqa import rows, sequences
-from fused_mqa.portable.primitives import LOG2_E
+from fused_mqa.primitives import LOG2_E
 from fused_mqa.problem import Problem
 from fused_mqa.rows import Strided
 from fused_mqa.sequences import Batch

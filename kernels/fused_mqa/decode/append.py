@@ -23,7 +23,7 @@ from fused_mqa.decode.operands import (
     Strided,
     Turns,
 )
-from fused_mqa.portable.primitives import E4M3_MAX, dot, narrow
+from fused_mqa.primitives import E4M3_MAX, dot, narrow
 
 BLOCK_ROWS = tl.constexpr(16)
 

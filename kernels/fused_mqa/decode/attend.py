@@ -18,7 +18,7 @@ from fused_mqa.decode.addressing import (
     within,
 )
 from fused_mqa.decode.operands import NO_SCORE, SCALE_UNIT, Cache, Descales, Lengths, Results, Sizes, Strided
-from fused_mqa.portable.primitives import LN_2, LOG2_E, dot, narrow, tanh
+from fused_mqa.primitives import LN_2, LOG2_E, dot, narrow, tanh
 
 
 @triton.jit(do_not_specialize=Sizes._fields)

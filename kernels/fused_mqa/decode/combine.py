@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fused_mqa.decode import schedule, sm90
 from fused_mqa.decode.operands import NO_SCORE, Lengths, Results, Sizes
-from fused_mqa.portable.primitives import LN_2, narrow
+from fused_mqa.primitives import LN_2, narrow
 
 
 @triton.jit(do_not_specialize=Sizes._fields)

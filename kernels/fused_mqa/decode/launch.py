@@ -9,6 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from fused_mqa import devices
+from fused_mqa.config import padded_dim
 from fused_mqa.decode.append import BLOCK_ROWS, advance_kernel, append_kernel
 from fused_mqa.decode.attend import attend_kernel
 from fused_mqa.decode.call import FP8, Inputs, Options, alignment, capacity, out_dtype
@@ -27,7 +28,6 @@ from fused_mqa.decode.operands import (
     Turns,
 )
 from fused_mqa.decode.tiling import Shape, Tiling, combine_tile
-from fused_mqa.fp8.rotation import padded_dim
 
 
 class Kernel:

@@ -7,7 +7,7 @@ from fused_mqa import reference
 from fused_mqa.decode import chunks
 from fused_mqa.decode.call import FP8, Inputs, Options, capacity, out_dtype
 from fused_mqa.decode.operands import GREATEST_SCALE, LEAST_SCALE, SCALE_UNIT
-from fused_mqa.portable.primitives import E4M3_MAX
+from fused_mqa.primitives import E4M3_MAX
 
 
 def append(inputs: Inputs, options: Options) -> Inputs:

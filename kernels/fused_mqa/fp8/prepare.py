@@ -7,7 +7,7 @@ import triton.language as tl
 from fused_mqa import rows, sequences
 from fused_mqa.fp8 import codes, rotation
 from fused_mqa.operands import Operands, logit_factors
-from fused_mqa.portable.primitives import E4M3_MAX, dot, narrow
+from fused_mqa.primitives import E4M3_MAX, dot, narrow
 from fused_mqa.problem import Problem
 from fused_mqa.rows import Rope, Strided
 from fused_mqa.sequences import Batch

@@ -4,14 +4,11 @@ import random
 
 import torch
 
+from fused_mqa.config import padded_dim
+
 _Key = tuple[int, int, int, torch.dtype, torch.device]
 _built: dict[_Key, torch.Tensor] = {}
 _in_flight: dict[_Key, torch.cuda.Event] = {}
-
-
-def padded_dim(head_dim: int) -> int:
-    """The width of the tiles that hold a head: 64, 128 or 256."""
-    return max(64, 1 << (head_dim - 1).bit_length())
 
 
 def gain(head_dim: int, iterations: int) -> float:

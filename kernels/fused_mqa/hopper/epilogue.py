@@ -11,7 +11,7 @@ from fused_mqa.hopper.compat import barrier
 from fused_mqa.hopper.eight_bit import Scales
 from fused_mqa.hopper.softmax import Sums
 from fused_mqa.hopper.tiles import Shape, Tile
-from fused_mqa.portable.primitives import LN_2
+from fused_mqa.primitives import LN_2
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from fused_mqa.fp8 import codes
 from fused_mqa.fp8.codes import CODES_PER_OCTAVE, LOG2_GAIN, MAX_CODE, REFERENCE_CODE
 from fused_mqa.fp8.prepare import key_order
 from fused_mqa.operands import Operands
-from fused_mqa.portable.primitives import LN_2, dot, narrow, tanh
+from fused_mqa.primitives import LN_2, dot, narrow, tanh
 from fused_mqa.problem import Problem
 from fused_mqa.rows import Strided
 from fused_mqa.sequences import Batch, Span
