@@ -4,11 +4,13 @@ import json
 
 import jsonschema
 import pytest
+import torch
 import yaml
 
 from fabench.errors import SuiteError
 from fabench.suite import bundled_suites, load_suite
 from fabench.suite.grammar import json_schema
+from tests.runner.in_process import measure
 
 SCHEMA = json.loads(json_schema())
 
@@ -46,3 +48,11 @@ def test_the_schema_catches_mistakes(keys):
     good = {"kernels": ["fused"], "kv_len": "4K"}
     assert validator.is_valid({"workloads": [good]})
     assert not validator.is_valid({"workloads": [good | keys]})
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
+@pytest.mark.parametrize("workload", ["rotation", "v-block", "fusion"])
+def test_the_ablations_that_need_no_hopper_gpu_are_right(workload):
+    suite = load_suite("ablations")
+    case = suite.workload(workload).cases[0].model_copy(update={"q_len": 40, "kv_len": 40, "heads": 2})
+    assert {record.status for record in measure(suite, case).values()} == {"ok"}
