@@ -13,8 +13,8 @@ workloads:
     cases: [{seq_len: [4K, 16K, 32K]}, {seq_len: 16K, kv_heads: 8}]
     kernels: [fused, deterministic, fa2, fa3]
     gates:
-      - {kernel: fused, metric: speedup, min: 0.9}
-      - &beats_fa2 {kernel: fused, metric: speedup, vs: fa2, min: 1}
+      - {kernel: fused, metric: speedup, min: 0.93}
+      - &beats_fa2 {kernel: fused, metric: speedup, vs: fa2, min: 1.3}
       - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
   - name: head-dim
     seq_len: 8K

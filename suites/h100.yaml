@@ -68,7 +68,7 @@ workloads:
     kernels: [fused, fused-fp8, fa3-seqlens, fa3-fp8, cudnn]
     profile: {kernel: [fa3, fused]}
     gates:
-      - {kernel: fused, metric: speedup, vs: fa3-seqlens, min: 1.6, over: geomean}
+      - {kernel: fused, metric: speedup, vs: fa3-seqlens, min: 1.63, over: geomean}
       - {kernel: fused, metric: speedup, vs: cudnn, min: 1}
       - {kernel: fused, metric: eager_us, vs: fa3, min: 1}
       - {kernel: fused, metric: rel_error, max: 5e-3}
@@ -88,9 +88,9 @@ workloads:
       - {kernel: fused, metric: speedup, vs: cudnn, min: 0.96}
       - {kernel: fused, metric: effective_pct, min: 82, where: &large {kv_len: [8K, 32K, 128K]}}
       - {kernel: fused, metric: rel_error, max: 5e-3}
-      - {kernel: fused-fp8, metric: speedup, min: 1.45, where: *large}
-      - {kernel: fused-fp8, metric: speedup, min: 1.68, over: geomean, where: *large}
-      - {kernel: fused-fp8, metric: speedup, vs: fa3-fp8, min: 0.93, over: geomean, where: *large}
+      - {kernel: fused-fp8, metric: speedup, min: 1.6, where: *large}
+      - {kernel: fused-fp8, metric: speedup, min: 1.72, over: geomean, where: *large}
+      - {kernel: fused-fp8, metric: speedup, vs: fa3-fp8, min: 0.96, over: geomean, where: *large}
       - {kernel: fused-fp8, metric: rel_error, max: 0.05}
   - name: decode-serving
     op: decode
@@ -102,7 +102,6 @@ workloads:
       - {batch: 64, kv_len: 8K, q_len: 4}
     kernels: [fused]
     gates:
-      - {kernel: fused, metric: speedup, min: 0.95, where: {q_len: 1}}
-      - {kernel: fused, metric: speedup, min: 0.9, where: {q_len: 4}}
+      - {kernel: fused, metric: speedup, min: 0.95}
       - {kernel: fused, metric: effective_pct, min: 80, where: {q_len: 1}}
       - {kernel: fused, metric: rel_error, max: 5e-3}

@@ -13,12 +13,15 @@ def combine_kernel(
     lengths: Lengths, results: Results, batch: tl.tensor, q_len: tl.tensor, capacity: tl.tensor, cached: tl.tensor,
     new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
+    ROWS: tl.constexpr = spec.rows
     PARTS: tl.constexpr = spec.parts
     DIMS: tl.constexpr = spec.dims
     sizes = Sizes(batch, q_len, capacity, cached, new, left, right, workers)
     sm90.release_next_kernel(spec.hopper and spec.releases_early)
     rows = q_len * spec.heads
-    job, row = tl.program_id(0) // rows, tl.program_id(0) % rows
+    job, row = tl.program_id(0) * ROWS // rows, tl.program_id(0) * ROWS % rows
+    if ROWS > 1:  # a lone row gets no axis, or Triton would have every thread load all its LSEs
+        row += tl.arange(0, ROWS)[:, None, None]
     dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
     in_head = dims < spec.head_dim
     # The attention kernel does not write the lengths, so this part runs beside it.
@@ -32,16 +35,17 @@ def combine_kernel(
     sm90.release_next_kernel(spec.hopper and not spec.releases_early)
 
     if count > 1:
-        top, total, out = tl.full([], NO_SCORE, tl.float32), 0.0, tl.zeros([DIMS], tl.float32)
-        parts = tl.arange(0, PARTS)[:, None]
+        top, total = tl.full(row.shape, NO_SCORE, tl.float32), tl.zeros(row.shape, tl.float32)
+        out, parts = total + tl.zeros([DIMS], tl.float32), tl.arange(0, PARTS)[:, None]
         for left_over in range(count, 0, -PARTS):
             lse = tl.load(lses + parts, parts < left_over, other=float("-inf"))
             partial = tl.load(outs + dims + parts * spec.head_dim, (parts < left_over) & in_head, other=0.0)
             outs, lses = outs + PARTS * spec.head_dim, lses + PARTS
-            new_top = tl.maximum(top, tl.max(tl.max(lse, 0)))
+            new_top = tl.maximum(top, tl.max(lse, 1, keep_dims=True) if ROWS > 1 else tl.max(tl.max(lse, 0)))
             decay, weights = tl.exp2(top - new_top), tl.exp2(lse - new_top)
-            top, total = new_top, total * decay + tl.sum(tl.sum(weights, 0))
-            out = out * decay + tl.sum(partial * weights, 0)
+            added = tl.sum(weights, 1, keep_dims=True) if ROWS > 1 else tl.sum(tl.sum(weights, 0))
+            top, total = new_top, total * decay + added
+            out = out * decay + tl.sum(partial * weights, -2, keep_dims=ROWS > 1)
 
         divisor, first_row = tl.where(total == 0, 1, total), b.to(tl.int64) * rows
         result = narrow(out * (1 / divisor), results.out.dtype.element_ty)

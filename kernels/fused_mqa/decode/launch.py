@@ -174,19 +174,20 @@ class Attend:
         rows = shape.q_len * shape.heads
         slots = workers + (shape.batch if tiling.persistent else 0)
         self._workspace = slots * rows * (shape.head_dim + 1)
-        parts, block_dims, warps = combine_tile(shape, tiling)
+        jobs = min(shape.batch, workers - 1)
+        block_rows, parts, block_dims, warps = combine_tile(shape, tiling, jobs)
         self._combine_spec = CombineSpec(
             hopper,
             shape.heads,
             shape.head_dim,
             tiling.block_k,
             tiling.batch_block,
+            block_rows,
             parts,
             block_dims,
             tiling.fills_sm,
         )
-        jobs = min(shape.batch, workers - 1)
-        merges = jobs * rows, cdiv(shape.head_dim, block_dims)
+        merges = jobs * rows // block_rows, cdiv(shape.head_dim, block_dims)
         self._combine = Kernel(combine_kernel, merges, device, hopper, num_stages=1, num_warps=warps)
 
     def __call__(

@@ -52,7 +52,8 @@ class CombineSpec:
     head_dim: int
     block_k: int
     batch_block: int
-    parts: int  # a program merges `dims` values of one row, this many partial results at a time
+    rows: int  # a program merges `dims` values of each of `rows` rows, `parts` partial results at a time
+    parts: int
     dims: int
     # Whether the next kernel may start at once. If that is another step, its programs would crowd any SM with room.
     releases_early: bool

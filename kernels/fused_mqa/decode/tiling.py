@@ -1,5 +1,6 @@
 """The choice of tiles and of the number of workers, from shapes alone."""
 
+import math
 from dataclasses import dataclass
 
 from triton import cdiv, next_power_of_2
@@ -10,6 +11,9 @@ from fused_mqa.devices import Limits
 # The persistent schedule keeps every length in registers. One of these sizes is compiled, not one per batch size.
 _BATCH_BLOCKS = (128, 1024, 4096)
 _TILE_SIZES = (16, 32, 64, 128, 256)
+_MERGED_VALUES = 2048
+_MERGING_PROGRAMS = 1024
+_IDLE_WORKERS = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,8 @@ def choose_tiling(shape: Shape, config: KernelConfig, num_splits: int, limits: L
     _check_config(shape, config, num_splits)
     pack = 1 if config.pack_gqa is False else shape.heads // shape.kv_heads
     rows, block_d = shape.q_len * pack, max(32, next_power_of_2(shape.head_dim))
-    # Where the whole call is one tile for each SM or less, latency counts and not bytes, so rows are spread thinner.
-    is_tiny = rows <= 32 and shape.batch * shape.heads // pack * cdiv(shape.keys, 128) <= sms
-    block_q = config.block_q or (16 if is_tiny else min(max(16, next_power_of_2(rows)), 128 if block_d <= 128 else 64))
+    load = shape.batch * shape.heads // pack * cdiv(shape.keys, 128) / sms  # tiles of 128 keys for each SM
+    block_q = config.block_q or _best_rows(shape, rows, block_d, load)
     key_bytes = 2 * block_d * shape.element_size
     # With pages, each key that a thread loads has an address of its own, and one warpgroup runs out of registers.
     is_large = block_q * block_d > 64 * 256 or block_q >= 128 or (shape.paged and block_q >= 32 and key_bytes >= 512)
@@ -74,7 +77,8 @@ def choose_tiling(shape: Shape, config: KernelConfig, num_splits: int, limits: L
         widened = 4 * block_k * block_d if shape.element_size == 1 and block_q >= 64 else 0
         return prefetch * block_k * (key_bytes + 8) + 2 * block_q * (block_d + block_k) + widened + 4096
 
-    prefetch, sizes = config.prefetch or 2, [config.block_k] if config.block_k else [128, 64, 32][block_d > 128 :]
+    most_keys, depth = (config.block_k, 2) if config.block_k else _best_keys(shape, block_q, block_d, load)
+    prefetch, sizes = config.prefetch or depth, [most_keys] if config.block_k else [128, 64, 32][most_keys < 128 :]
     block_k = next((size for size in sizes if shared_bytes(size, prefetch) <= limits.shared_bytes), sizes[-1])
     if (shared := shared_bytes(block_k, prefetch)) > limits.shared_bytes:
         raise UnsupportedError(
@@ -94,18 +98,41 @@ def choose_tiling(shape: Shape, config: KernelConfig, num_splits: int, limits: L
     if persistent:
         batch_block = next(size for size in _BATCH_BLOCKS if size >= shape.batch)
         workers = min(resident // lanes, shape.batch * tiles)
+        # With the same number for each sequence, equal lengths leave no worker with pieces of two.
+        if workers % shape.batch <= _IDLE_WORKERS * workers:
+            workers -= workers % shape.batch
     else:
         batch_block, workers = 0, min(num_splits or resident // (lanes * shape.batch), tiles)
     fills_sm = (per_sm + 1) * shared > limits.shared_bytes
     return Tiling(block_q, block_k, block_d, prefetch, warpgroups, pack, batch_block, max(1, workers), per_sm, fills_sm)
 
 
-def combine_tile(shape: Shape, tiling: Tiling) -> tuple[int, int, int]:
-    """(partial results, dims, warps) of a combine program. With even lengths it makes one trip to the L2."""
+def _best_rows(shape: Shape, rows: int, block_d: int, load: float) -> int:
+    """A small call waits for latency and not for bytes, so its rows are spread thinner. Widening FP8 adds to that."""
+    small = 1 if shape.element_size == 2 else 16 if shape.batch == 1 else 2
+    if rows <= 32 and load <= small:
+        return 16
+    return min(max(16, next_power_of_2(rows)), 128 if block_d <= 128 else 64)
+
+
+def _best_keys(shape: Shape, block_q: int, block_d: int, load: float) -> tuple[int, int]:
+    """`block_k` and `prefetch`, as `fabench tune` finds them on an H100."""
+    if shape.element_size == 1:
+        # Until the cache is very large, one program with three tiles in flight beats two programs with two each.
+        return 64 if block_d > 128 else 128, 3 if block_q == 32 and 4 < load <= 128 else 2
+    # With halved tiles a short call's loads and products overlap, and wgmma's scores take fewer registers.
+    return 64 if block_d > 128 or load <= 2 or (block_q >= 64 and block_d == 128) else 128, 2
+
+
+def combine_tile(shape: Shape, tiling: Tiling, jobs: int) -> tuple[int, int, int, int]:
+    """(rows, partial results, dims, warps) of a combine program. With even lengths it makes one trip to the L2."""
     usual = cdiv(tiling.workers, shape.batch) + 1 if tiling.persistent else tiling.workers
-    if usual <= 16:  # a lone warp needs no shared memory to add them up
-        return max(4, next_power_of_2(usual)), tiling.block_d, 1
-    return 64 if usual <= 64 else 256, 32, 4
+    if usual > 16:
+        return 1, 64 if usual <= 64 else 256, 32, 4
+    # A lone warp needs no shared memory to add them up. It takes as many rows as its registers hold, if rows abound.
+    rows, parts = shape.q_len * shape.heads, max(4, next_power_of_2(usual))
+    most = min(_MERGED_VALUES // (parts * tiling.block_d), next_power_of_2(cdiv(jobs * rows, _MERGING_PROGRAMS)))
+    return math.gcd(rows, max(1, most)), parts, tiling.block_d, 1
 
 
 def _check_config(shape: Shape, config: KernelConfig, num_splits: int) -> None:

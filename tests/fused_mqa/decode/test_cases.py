@@ -46,6 +46,7 @@ CASES = {
                                         config={"block_k": 64}, options={"sm_margin": SMS - 3}),
     "more splits than keys": Case((0, 1), options={"num_splits": 8}),
     "fixed splits": Case((250, 130), options={"num_splits": 2}),
+    "rows merged in pairs": Case((250, 130), q_len=13, heads=(40, 1), head_dim=8, options={"num_splits": 2, **CAUSAL}),
     "2 queries, 5 keys; 5 and 2": Case((5, 2), q_len=5, options=CAUSAL),
     "16 queries": Case((200, 17), q_len=16, heads=(12, 1), dtype=BF16, options=CAUSAL),
     "28 heads over 4": Case((140,), q_len=2, heads=(28, 4), head_dim=72, options=CAUSAL),
