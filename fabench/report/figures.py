@@ -57,6 +57,8 @@ class CaseNames:
     """Short names for a set of cases: the length, and whatever departs from the usual case."""
 
     def __init__(self, cases: Sequence[Case]) -> None:
+        ops = Counter(workload for workload, _ in {(case.workload, case.op) for case in cases})
+        self._mixed = {workload for workload, count in ops.items() if count > 1}
         self._usual = {}
         for key in CASE_KEYS:
             if key not in ("workload", "op", "q_len", "kv_len", "outlier_share"):
@@ -74,7 +76,8 @@ class CaseNames:
         return f"Unless noted: {' '.join(words)}."
 
     def name(self, case: Case, without: Collection[str] = ()) -> str:
-        words = {"kv_len": format_length(case.kv_len)}
+        words: dict[str, str] = {"op": case.op} if case.workload in self._mixed else {}
+        words["kv_len"] = format_length(case.kv_len)
         if case.q_len != (1 if case.op == "decode" else case.kv_len):
             words["q_len"] = _word("q_len", case.q_len)
         words |= {key: _word(key, v) for key, usual in self._usual.items() if (v := getattr(case, key)) != usual}

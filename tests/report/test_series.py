@@ -21,6 +21,11 @@ def test_lengths_make_a_curve_seeds_are_averaged_and_chosen_points_stand_alone()
     assert [(row.label, row.values["fused"]) for row in rows] == [("w: 4K batch=4", 1)]
 
 
+def test_a_workload_that_mixes_ops_keeps_them_apart():
+    _, rows = split([{"kv_len": 4096}, {"kv_len": 4096, "op": "decode", "q_len": 1}], timed(50, rel_error=1))
+    assert [row.label for row in rows] == ["w: prefill 4K", "w: decode 4K"]
+
+
 def test_curves_beyond_a_sheets_panels_become_rows():
     curves, rows = split([{"kv_len": n, "batch": b} for b in range(1, MOST_PANELS + 2) for n in LENGTHS], timed(50))
     assert (len(curves), len(rows)) == (MOST_PANELS, len(LENGTHS))
