@@ -18,7 +18,6 @@ kernels:
   unpacked: {use: fused, pack_gqa: false}
   v-as-k: {use: portable, block_k: 64}
   v-halved: {use: portable, block_k: 64, block_v: 32}
-  unrotated: {use: fused-fp8, incoherent: false}
   rope-fused: {call: "ablation_subjects.py:rope_fused", prepare: &tables "ablation_subjects.py:with_tables", precision: fp8}
   rope-apart: {call: "ablation_subjects.py:rope_apart", prepare: *tables, precision: fp8}
   unfused: {call: "ablation_subjects.py:unfused"}
@@ -38,7 +37,7 @@ workloads:
     kernels: [unpacked]
     profile: true
   - {name: v-block, seq_len: 16K, baseline: v-as-k, kernels: [v-halved]}
-  - {name: rotation, seq_len: [4K, 16K], baseline: fused-fp8, kernels: [unrotated, rope-fused, rope-apart]}
+  - {name: rotation, seq_len: [4K, 16K], baseline: fused-fp8, kernels: [rope-fused, rope-apart]}
   - name: l2
     l2: [cold, warm]
     cases: [{seq_len: 1K}, {op: decode, kv_len: 32K}]
