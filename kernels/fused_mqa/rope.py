@@ -32,7 +32,7 @@ def rope_kernel(
     _, span, first, origin = rows.piece(Batch(tables, count, q_rows, k_rows), slot, size, of_queries)
     token, column = first + tl.arange(0, size), tl.arange(0, dim)
     exists, position = token < span.length, rows.positions(token, origin, limit)
-    x = rows.load(rows.starts(source, span, token, head), exists, position, column, head_dim, rope)
+    x = rows.load(rows.starts(source, span, token, head), exists, position, 0, dim, head_dim, rope)
     inside = exists[:, None] & (column < head_dim)[None, :]
     tl.store(rows.starts(target, span, token, head) + column[None, :], x, mask=inside)
 

@@ -54,25 +54,39 @@ def starts(x: Strided, span: Span, token: tl.tensor, head: tl.tensor) -> tl.tens
 
 @triton.jit
 def load(
-    rows: tl.tensor, exists: tl.tensor, position: tl.tensor, column: tl.tensor, head_dim: tl.constexpr, rope: Rope
+    rows: tl.tensor,
+    exists: tl.tensor,
+    position: tl.tensor,
+    first: tl.constexpr,
+    width: tl.constexpr,
+    head_dim: tl.constexpr,
+    rope: Rope,
 ) -> tl.tensor:
-    """`column`s of the `rows` from `starts`, with zeros outside the tensor."""
+    """`width` columns from `first` of the `rows` from `starts`, with zeros outside the tensor."""
+    column = first + tl.arange(0, width)
     x = tl.load(rows + column[None, :], mask=exists[:, None] & (column < head_dim)[None, :], other=0.0)
     if rope.cos is not None:
-        turned = exists[:, None] & (column < 2 * rope.pairs)[None, :]
         if rope.interleaved:
-            even, odd = tl.split(x.to(tl.float32).reshape(x.shape[0], x.shape[1] // 2, 2))
-            partner = tl.join(-odd, even).reshape(x.shape)
-            pair = column // 2
+            # An angle for each pair, not each column: only neighbouring entries load as vectors.
+            pair = first // 2 + tl.arange(0, width // 2)
+            cos, sin = _angles(rope, position, pair, exists[:, None] & (pair < rope.pairs)[None, :])
+            even, odd = tl.split(x.to(tl.float32).reshape(x.shape[0], width // 2, 2))
+            turned = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
         else:
-            partner = tl.load(rows + ((column + rope.pairs) % (2 * rope.pairs))[None, :], mask=turned, other=0.0)
+            turns = exists[:, None] & (column < 2 * rope.pairs)[None, :]
+            partner = tl.load(rows + ((column + rope.pairs) % (2 * rope.pairs))[None, :], mask=turns, other=0.0)
             partner = partner.to(tl.float32) * tl.where(column < rope.pairs, -1.0, 1.0)[None, :]
-            pair = column % rope.pairs
-        angle = position.to(tl.int64)[:, None] * rope.pairs + pair[None, :]
-        cos = tl.load(rope.cos + angle, mask=turned, other=1.0).to(tl.float32)
-        sin = tl.load(rope.sin + angle, mask=turned, other=0.0).to(tl.float32)
-        x = narrow(x.to(tl.float32) * cos + partner * sin, x.dtype)
+            cos, sin = _angles(rope, position, column % rope.pairs, turns)
+            turned = x.to(tl.float32) * cos + partner * sin
+        x = narrow(turned, x.dtype)
     return x
+
+
+@triton.jit
+def _angles(rope: Rope, position: tl.tensor, pair: tl.tensor, turns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    at = position.to(tl.int64)[:, None] * rope.pairs + pair[None, :]
+    cos, sin = tl.load(rope.cos + at, mask=turns, other=1.0), tl.load(rope.sin + at, mask=turns, other=0.0)
+    return cos.to(tl.float32), sin.to(tl.float32)
 
 
 @triton.jit

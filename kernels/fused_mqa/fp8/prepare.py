@@ -38,7 +38,7 @@ def _rotated(
     out = tl.zeros([starts.shape[0], dim], tl.float32)
     for first in tl.static_range(0, dim, 64):  # the whole matrix would not fit every GPU's shared memory
         column = first + tl.arange(0, 64)
-        x = rows.load(starts, exists, position, column, head_dim, rope)
+        x = rows.load(starts, exists, position, first, 64, head_dim, rope)
         out = dot(x, tl.load(matrix + column[:, None] * dim + tl.arange(0, dim)[None, :]), out)
     return out
 

@@ -101,7 +101,7 @@ def test_a_nan_reaches_its_own_sequence_only(precision, path, device):
 
 @on_every_path
 @in_both_precisions
-@pytest.mark.parametrize(("interleaved", "pairs"), [(True, 64), (False, 24)])
+@pytest.mark.parametrize(("interleaved", "pairs"), [(True, 64), (True, 44), (False, 24)])
 def test_rope_is_applied_to_queries_and_keys(interleaved, pairs, precision, path, device):
     q, k, v = Case(40, 150).tensors(device)
     angles = torch.arange(150, device=device)[:, None] * 0.9 ** torch.arange(pairs, device=device)

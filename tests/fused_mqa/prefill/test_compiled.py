@@ -58,6 +58,14 @@ def test_fp8_preparation_with_rope_fits_shared_memory(dim):
     assert len(kernels) == 4 and all(kernel.shared_bytes <= devices.H100.shared_bytes for kernel in kernels)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_loads_its_tables_as_vectors(interleaved, fp8):
+    tables = dict.fromkeys(["rotary_cos", "rotary_sin"], torch.empty(4096, 64, dtype=torch.float16))
+    *passes, _ = in_compiler(launch, {"fp8": fp8, "rotary_interleaved": interleaved, **tables})
+    assert passes and not any("LDG.E.U16" in line for kernel in passes for _, line in kernel.sass)
+
+
 def test_the_quick_step_looks_for_no_maximum_and_in_fp8_takes_no_exponential():
     for options, absent in (({}, "FMNMX"), ({"fp8": True}, "MUFU")):
         for loop in in_compiler(launch, options)[-1].inner_loops():
