@@ -57,7 +57,7 @@ def _forward(problem: Problem, config: KernelConfig | None, want_lse: bool) -> R
     return fallback.guarded(
         "prefill",
         (problem.variant, config, want_lse),
-        lambda: prefill.run(problem, prefill.plan(problem, config, want_lse), want_lse),
+        lambda: prefill.run(problem, config, want_lse),
         lambda: substitutes.attend(problem, want_lse),
     )
 

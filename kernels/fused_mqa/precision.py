@@ -9,7 +9,7 @@ import torch
 from fused_mqa import devices, plain, prefill, reference
 from fused_mqa.api import attention, make_problem
 from fused_mqa.fp8 import codes, rotation
-from fused_mqa.fp8.prepare import prepare
+from fused_mqa.fp8.prepare import Prepare
 from fused_mqa.problem import Problem
 
 _MASK_OPTIONS = ("causal", "softmax_scale", "window_size", "softcap")
@@ -127,7 +127,7 @@ def round_trip(
     if q.numel() == 0 or k.numel() == 0:
         return q.float(), k.float(), v.float()
     with devices.current(q.device):
-        made = prepare(problem.aligned(), round_q=True, want_lse=False)
+        made = Prepare(problem, round_q=True, want_lse=False)(problem.aligned())
     assert problem.fp8 and made.q_scale is not None and made.k_scale is not None and made.v_scale is not None
     (batch, k_len, kv_heads, head_dim), dim = k.shape, problem.tile_dim
     gain = rotation.gain(head_dim, problem.fp8.iterations)

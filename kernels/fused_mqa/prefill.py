@@ -1,15 +1,17 @@
 """Takes a checked prefill problem to the kernels of one path."""
 
+import functools
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 
-from fused_mqa import devices, plain, rope, tuning
+from fused_mqa import devices, memo, plain, rope, tuning
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
-from fused_mqa.fp8.prepare import prepare
+from fused_mqa.fp8.prepare import Prepare
 from fused_mqa.operands import Operands, logit_factors
 from fused_mqa.portable import prefill as portable
-from fused_mqa.problem import Problem, Results
+from fused_mqa.problem import Problem, Results, is_aligned
 
 
 def _hopper() -> ModuleType:
@@ -45,21 +47,42 @@ def _plan(problem: Problem, path: str, wanted: KernelConfig, want_lse: bool) -> 
     return Plan(path, resolved, details)
 
 
-def run(problem: Problem, plan: Plan, want_lse: bool) -> Results:
-    if problem.is_empty or plan.path == "reference":
+def run(problem: Problem, config: KernelConfig | None, want_lse: bool) -> Results:
+    if problem.is_empty or devices.choose_path(problem.q.device, config) == "reference":
+        plan(problem, config, want_lse)  # raises for what the path cannot do
         return plain.attend(problem, want_lse)
-    q = problem.q
-    out = q.new_empty(q.shape)
-    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32) if want_lse else None
-    with devices.current(q.device):
-        problem = problem.aligned()
-        kernels = _hopper() if plan.path == "hopper" else portable
-        round_q = plan.path == "portable" or not kernels.rotates_q(problem, want_lse)
-        operands = prepare(problem, round_q=round_q, want_lse=want_lse) if problem.fp8 else _operands(problem)
-        kernels.launch(problem, operands, plan.config, out, lse)
-    return out, lse
+    return memo.kept(_Pass, (config, want_lse, problem.likeness), problem, config, want_lse)(problem)
 
 
-def _operands(problem: Problem) -> Operands:
-    q, k = rope.rotate(problem) if problem.rotary else (problem.q, problem.k)
+class _Pass:
+    """The launches for problems of one likeness. It is planned once, and a call only allocates and launches."""
+
+    def __init__(self, problem: Problem, config: KernelConfig | None, want_lse: bool) -> None:
+        chosen, (entries, q_rows, heads, _) = plan(problem, config, want_lse), problem.q.shape
+        self._lse_shape = (entries, heads, q_rows) if want_lse else None
+        self._copies = not all(map(is_aligned, (problem.q, problem.k, problem.v)))
+        if chosen.path == "hopper":
+            self._attend = _hopper().Launch(problem, chosen.config, want_lse)
+        else:
+            self._attend = portable.Launch(problem, chosen.config)
+        self._operands: Callable[[Problem], Operands]
+        if problem.fp8:
+            round_q = chosen.path == "portable" or not _hopper().rotates_q(problem, want_lse)
+            self._operands = Prepare(problem, round_q=round_q, want_lse=want_lse)
+        else:
+            self._operands = functools.partial(_in_16_bits, rope.Rotate(problem) if problem.rotary else None)
+
+    def __call__(self, problem: Problem) -> Results:
+        q = problem.q
+        out = q.new_empty(q.shape)
+        lse = None if self._lse_shape is None else q.new_empty(self._lse_shape, dtype=torch.float32)
+        with devices.current(q.device):
+            if self._copies:
+                problem = problem.aligned()
+            self._attend(problem, self._operands(problem), out, lse)
+        return out, lse
+
+
+def _in_16_bits(rotate: rope.Rotate | None, problem: Problem) -> Operands:
+    q, k = rotate(problem) if rotate else (problem.q, problem.k)
     return Operands(q, k, problem.v, *logit_factors(problem))

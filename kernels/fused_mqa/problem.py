@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_mqa.config import padded_dim
+from fused_mqa.memo import signature
 
 # The output and, if wanted, the LSE as [entry, head, row].
 Results = tuple[torch.Tensor, torch.Tensor | None]
@@ -122,6 +123,14 @@ class Problem:
         return self.q.device, self.q.dtype, self.head_dim, self.group, *features
 
     @property
+    def likeness(self) -> tuple[Any, ...]:
+        """Problems that agree in this differ only in their tensors' addresses and values."""
+        packing, rotary = self.packing, self.rotary
+        tensors = self.q, self.k, self.v, *self.tables(), *((rotary.cos, rotary.sin) if rotary else ())
+        features = packing and (packing.max_q, packing.max_k), rotary and rotary.interleaved, self.fp8
+        return self.scale, self.window, self.softcap, *features, *[x if x is None else signature(x) for x in tensors]
+
+    @property
     def sizes(self) -> tuple[int, int, int, int]:
         """The arguments that `rows.SIZES` names."""
         return self.sequences, self.q.shape[1], self.k.shape[1], self.heads
@@ -158,9 +167,11 @@ def is_tracked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
-def aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x` itself if its rows can be read 16 bytes at a time, else a copy."""
+def is_aligned(x: torch.Tensor) -> bool:
+    """Whether its rows can be read 16 bytes at a time."""
     steps = [stride for stride, size in zip(x.stride()[:-1], x.shape[:-1], strict=True) if size > 1]
-    if x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in steps):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in steps)
+
+
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from fused_mqa import rows
+from fused_mqa.launcher import Kernel
 from fused_mqa.problem import Problem
 from fused_mqa.rows import Rope, Strided
 from fused_mqa.sequences import Batch
@@ -37,25 +38,35 @@ def rope_kernel(
     tl.store(rows.starts(target, span, token, head) + column[None, :], x, mask=inside)
 
 
+class Rotate:
+    """Makes copies of Q and K with RoPE applied, for problems of one likeness."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._q_kernel, self._k_kernel = (
+            Kernel(rope_kernel, (problem.slots(x.shape[1], _TOKENS) * x.shape[2],), x.device)
+            for x in (problem.q, problem.k)
+        )
+
+    def __call__(self, problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
+        return _launch(self._q_kernel, problem, of_queries=True), _launch(self._k_kernel, problem, of_queries=False)
+
+
 def rotate(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
-    """Copies of Q and K with the problem's RoPE applied."""
-    return _rotate(problem, of_queries=True), _rotate(problem, of_queries=False)
+    return Rotate(problem)(problem)
 
 
-def _rotate(problem: Problem, *, of_queries: bool) -> torch.Tensor:
+def _launch(kernel: Kernel, problem: Problem, *, of_queries: bool) -> torch.Tensor:
     assert problem.rotary
     x = problem.q if of_queries else problem.k
     out = problem.new_like(x)
-    rope_kernel[(problem.slots(x.shape[1], _TOKENS) * x.shape[2],)](
+    kernel(
         rows.strided(x),
         rows.strided(out),
         rows.rope_of(problem),
         problem.tables(),
-        problem.sequences,
-        problem.q.shape[1],
-        problem.k.shape[1],
+        *problem.sizes[:3],
         x.shape[2],
-        len(problem.rotary.cos),
+        problem.rotary.cos.shape[0],
         of_queries,
         _TOKENS,
         problem.head_dim,

@@ -34,7 +34,8 @@ class Rope(NamedTuple):
 
 def strided(x: torch.Tensor) -> Strided:
     # Triton specialises on strides, so those that are never used get one value.
-    return Strided(x, *(x.stride(axis) if x.shape[axis] > 1 else 0 for axis in range(3)))
+    shape, steps = x.shape, x.stride()
+    return Strided(x, steps[0] * (shape[0] > 1), steps[1] * (shape[1] > 1), steps[2] * (shape[2] > 1))
 
 
 def rope_of(problem: Problem) -> Rope:

@@ -26,9 +26,13 @@ def mask_name(window: tuple[int, int]) -> str:
     return {(-1, -1): "", (-1, 0): "causal"}.get(window, "window")
 
 
+def table_file() -> str | None:
+    return os.environ.get("FUSED_MQA_TUNING")
+
+
 def tuned(key: str, device: torch.device, wanted: KernelConfig, plan: Callable[[KernelConfig], Plan]) -> Plan:
     """`plan` of the table's entry, unless the caller chose any setting but the path."""
-    file = os.environ.get("FUSED_MQA_TUNING")
+    file = table_file()
     if file and wanted.given().keys() <= {"path"} and (entry := _entries(file, device).get(key)):
         try:
             chosen = plan(entry)

@@ -17,10 +17,10 @@ from fused_mqa import (
     attention,
     fallback,
     fused_mqa_kernel,
+    memo,
     reference,
     substitutes,
 )
-from fused_mqa.decode import step
 from tests.fused_mqa.backward import test_results as backward
 from tests.fused_mqa.prefill.cases import Case, exact_attention, rel_error, run_and_check
 
@@ -35,7 +35,7 @@ FAULTS = {
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.delenv("FUSED_MQA_FALLBACK")
-    for module, name, empty in ((fallback, "_broken", set()), (fallback, "_warned", set()), (step, "_steps", {})):
+    for module, name, empty in ((fallback, "_broken", set()), (fallback, "_warned", set()), (memo, "_kept", {})):
         monkeypatch.setattr(module, name, empty)
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fused_mqa import KernelConfig, UnsupportedError, attention, explain, fused_mqa_kernel
-from fused_mqa.decode import step
 from tests.fused_mqa.prefill.cases import Case, exact_attention, rel_error
 
 
@@ -15,7 +14,6 @@ def use_table(tmp_path, monkeypatch, device):
         entries = {key: {"config": config} for key, config in configs.items()}
         (tmp_path / "table.json").write_text(json.dumps({"format_version": 1, "gpu": gpu, "entries": entries} | fields))
         monkeypatch.setenv("FUSED_MQA_TUNING", str(tmp_path / "table.json"))
-        monkeypatch.setattr(step, "_steps", {})
 
     return write
 

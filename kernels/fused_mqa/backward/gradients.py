@@ -52,9 +52,9 @@ def _launch(problem: Problem, path: str, upstream: Upstream, deterministic: bool
 
         hopper.launch(problem, d_out, stats, None if deterministic else d_q, d_k, d_v)
     else:
-        portable.launch(problem, d_out, stats, (d_k, d_v), fused)
+        portable.launch(problem, d_out, stats, (d_k, d_v), hopper=False)
     if deterministic or not fused:
-        portable.launch(problem, d_out, stats, (d_q,), fused)
+        portable.launch(problem, d_out, stats, (d_q,), hopper=fused)
 
     if not adds and problem.group > 1:
         d_k, d_v = (x.unflatten(2, (-1, problem.group)).sum(3) for x in (d_k, d_v))

@@ -35,9 +35,9 @@ def plan(inputs: Inputs, options: Options, config: KernelConfig) -> Plan:
     return replace(chosen, details=(*chosen.details, ("kernel", "prefill")))
 
 
-def attend(inputs: Inputs, options: Options, plan: Plan) -> tuple[Tensor, Tensor | None]:
+def attend(inputs: Inputs, options: Options, config: KernelConfig) -> tuple[Tensor, Tensor | None]:
     """Attends to a contiguous cache that already holds the new tokens."""
-    return prefill.run(_problem(inputs, options), plan, options.return_softmax_lse)
+    return prefill.run(_problem(inputs, options), config, options.return_softmax_lse)
 
 
 def lengths_after(inputs: Inputs, options: Options) -> Tensor:

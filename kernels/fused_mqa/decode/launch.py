@@ -1,6 +1,5 @@
 """Launching the decode kernels. All that shapes decide is worked out once, and a call only allocates and launches."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from fused_mqa import devices
 from fused_mqa.config import padded_dim
 from fused_mqa.decode.append import BLOCK_ROWS, advance_kernel, append_kernel
 from fused_mqa.decode.attend import attend_kernel
@@ -28,29 +26,7 @@ from fused_mqa.decode.operands import (
     Turns,
 )
 from fused_mqa.decode.tiling import Shape, Tiling, combine_tile
-
-
-class Kernel:
-    """A kernel and its grid, for arguments that always specialise alike.
-
-    Triton's dispatch takes longer than a small decode step runs, so only the first launch goes through it.
-    """
-
-    def __init__(
-        self, function: Any, grid: tuple[int, int], device: torch.device, hopper: bool, **options: int
-    ) -> None:
-        self._function, self._grid = function, (*grid, 1)
-        self._options = {**options, "launch_pdl": hopper}
-        self._compiles = device.type == "cuda" and not devices.INTERPRETED
-        self._direct: Callable[..., None] | None = None
-
-    def __call__(self, *args: Any) -> None:
-        if self._direct:
-            self._direct(*args)
-        else:
-            compiled = self._function[self._grid](*args, **self._options)
-            if self._compiles:
-                self._direct = compiled[self._grid]
+from fused_mqa.launcher import Kernel
 
 
 class Operands:
@@ -113,7 +89,7 @@ class Append:
         sources = [x for x in (inputs.k, q if self._turns_q else None) if x is not None]
         blocks = sum(cdiv(x.shape[1] * x.shape[2], BLOCK_ROWS.value) for x in sources)
         self.has_work = blocks * len(inputs.lead) > 0
-        self._kernel = Kernel(append_kernel, (len(inputs.lead) * blocks, 1), inputs.k_cache.device, hopper)
+        self._kernel = Kernel(append_kernel, (len(inputs.lead) * blocks,), inputs.k_cache.device, launch_pdl=hopper)
 
     def __call__(self, inputs: Inputs, cache: Cache, lengths: Lengths, descales: Descales, sizes: Sizes) -> Tensor:
         q, cos = inputs.q, inputs.rotary_cos
@@ -162,13 +138,19 @@ class Attend:
         self._out_dtype = out_dtype(inputs.q)
         self._lse_shape = (shape.batch, shape.heads, shape.q_len) if options.return_softmax_lse else None
         workers = tiling.workers * (1 if tiling.persistent else shape.batch)
-        grid = workers * (shape.heads // tiling.pack) * row_blocks, 1
+        grid = (workers * (shape.heads // tiling.pack) * row_blocks,)
         # Triton keeps one buffer fewer than it has stages.
         stages = tiling.prefetch + 1
         # Two programs on an SM leave registers for the combine kernel, which does its arithmetic while they run.
         registers = 208 if tiling.per_sm == 2 else 255
         self._attend = Kernel(
-            attend_kernel, grid, device, hopper, num_warps=4 * tiling.warpgroups, num_stages=stages, maxnreg=registers
+            attend_kernel,
+            grid,
+            device,
+            launch_pdl=hopper,
+            num_warps=4 * tiling.warpgroups,
+            num_stages=stages,
+            maxnreg=registers,
         )
 
         rows = shape.q_len * shape.heads
@@ -188,7 +170,7 @@ class Attend:
             tiling.fills_sm,
         )
         merges = jobs * rows // block_rows, cdiv(shape.head_dim, block_dims)
-        self._combine = Kernel(combine_kernel, merges, device, hopper, num_stages=1, num_warps=warps)
+        self._combine = Kernel(combine_kernel, merges, device, launch_pdl=hopper, num_stages=1, num_warps=warps)
 
     def __call__(
         self, q: Tensor, cache: Cache, lengths: Lengths, descales: Descales, sizes: Sizes
@@ -210,7 +192,8 @@ class Advance:
 
     def __init__(self, inputs: Inputs, hopper: bool) -> None:
         self._hopper = hopper
-        self._kernel = Kernel(advance_kernel, (cdiv(len(inputs.lead), self._BLOCK), 1), inputs.k_cache.device, hopper)
+        grid = (cdiv(len(inputs.lead), self._BLOCK),)
+        self._kernel = Kernel(advance_kernel, grid, inputs.k_cache.device, launch_pdl=hopper)
 
     def __call__(self, inputs: Inputs, lengths: Lengths, sizes: Sizes) -> None:
         self._kernel(lengths, inputs.overflowed, sizes.batch, sizes.capacity, sizes.new, self._hopper, self._BLOCK)

@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_mqa import devices, fallback, tuning
+from fused_mqa import devices, fallback, memo, tuning
 from fused_mqa.config import KernelConfig, Plan
 from fused_mqa.decode import call, chunks, launch, substitutes
 from fused_mqa.decode.call import Inputs, Options
 from fused_mqa.decode.tiling import Shape, Tiling, choose_tiling
-
-_MAX_KEPT = 1024
-_steps: dict[Any, "Step"] = {}
 
 
 class Step:
@@ -86,7 +83,7 @@ class Step:
         elif q is None:
             result = None, None
         elif q.numel():
-            result = chunks.attend(inputs._replace(q=q), self._options, self.plan)
+            result = chunks.attend(inputs._replace(q=q), self._options, self.plan.config)
         else:
             result = q.to(call.out_dtype(inputs.q)), q.sum(-1, dtype=torch.float32).mT
         if self._advance:
@@ -97,18 +94,4 @@ class Step:
 def step_for(inputs: Inputs, options: Options) -> Step:
     if isinstance(options.window_size, list):
         options = options._replace(window_size=tuple(options.window_size))
-    key = (options, *[x if x is None else _signature(x) for x in inputs])
-    try:
-        step = _steps.get(key)
-    except TypeError:  # an option that cannot be hashed, which the checks will name
-        return Step(inputs, options)
-    if step is None:
-        if len(_steps) >= _MAX_KEPT:
-            _steps.clear()
-        step = _steps[key] = Step(inputs, options)
-    return step
-
-
-def _signature(x: Any) -> Any:
-    """All of an argument that the checks, the plan or Triton's specialisation depend on."""
-    return (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) if isinstance(x, Tensor) else type(x)
+    return memo.kept(Step, (options, *[x if x is None else memo.signature(x) for x in inputs]), inputs, options)

@@ -78,7 +78,8 @@ def choose_tiling(shape: Shape, config: KernelConfig, num_splits: int, limits: L
         return prefetch * block_k * (key_bytes + 8) + 2 * block_q * (block_d + block_k) + widened + 4096
 
     most_keys, depth = (config.block_k, 2) if config.block_k else _best_keys(shape, block_q, block_d, load)
-    prefetch, sizes = config.prefetch or depth, [most_keys] if config.block_k else [128, 64, 32][most_keys < 128 :]
+    prefetch = config.prefetch or depth
+    sizes = [config.block_k] if config.block_k else [size for size in (128, 64, 32) if size <= most_keys]
     block_k = next((size for size in sizes if shared_bytes(size, prefetch) <= limits.shared_bytes), sizes[-1])
     if (shared := shared_bytes(block_k, prefetch)) > limits.shared_bytes:
         raise UnsupportedError(

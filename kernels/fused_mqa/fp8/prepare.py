@@ -6,6 +6,7 @@ import triton.language as tl
 
 from fused_mqa import rows, sequences
 from fused_mqa.fp8 import codes, rotation
+from fused_mqa.launcher import Kernel
 from fused_mqa.operands import Operands, logit_factors
 from fused_mqa.primitives import E4M3_MAX, dot, narrow
 from fused_mqa.problem import Problem
@@ -178,54 +179,52 @@ def round_q_kernel(
         tl.store(q_shift + offsets, tl.sum(x * mean[None, :], 1) * shift_scale, mask=exists)
 
 
-def prepare(problem: Problem, *, round_q: bool, want_lse: bool) -> Operands:
-    """Without `round_q`, Q stays as it is and the attention kernel gets the rotation."""
-    assert problem.fp8
-    q, k, v, fp8, dim = problem.q, problem.k, problem.v, problem.fp8, problem.tile_dim
-    (entries, q_rows, heads, head_dim), (k_rows, kv_heads) = q.shape, k.shape[1:3]
-    lanes, blocks = problem.sequences * kv_heads, problem.slots(k_rows, codes.BLOCK)
+class Prepare:
+    """The passes, for problems of one likeness.
 
-    def new(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=q.device)
+    Without `round_q`, Q stays as it is and the attention kernel gets the rotation.
+    """
 
-    matrix = rotation.matrix(head_dim, fp8.seed, fp8.iterations, q.dtype, q.device)
-    gain = rotation.gain(head_dim, fp8.iterations) ** 2
-    shared = {
-        "matrix": matrix,
-        "rope": rows.rope_of(problem),
-        "tables": problem.tables(),
-        "count": problem.sequences,
-        "q_rows": q_rows,
-        "k_rows": k_rows,
-        "limit": len(problem.rotary.cos) if problem.rotary else 1,
-        "k_mean": new(lanes, dim),
-        "head_dim": head_dim,
-        "dim": dim,
-    }
-    of_kv = {"k": rows.strided(k), "v": rows.strided(v), "heads": kv_heads, "v_largest": new(lanes, _PARTS.value)}
-    # Smoothing shifts a row's scores by a constant, which a softcap would not ignore.
-    survey_kernel[lanes, _PARTS.value + 1](**of_kv, **shared, smooth=not problem.softcap, num_warps=8)
-    k_out = new(blocks, kv_heads, codes.BLOCK, dim, dtype=fp8.qk_dtype)
-    v_out = new(blocks, kv_heads, dim, codes.BLOCK, dtype=torch.float8_e4m3fn)
-    k_scale, v_scale = new(kv_heads, blocks), new(problem.sequences, kv_heads)
-    round_kv_kernel[blocks * kv_heads, 2](
-        **of_kv, **shared, k_out=k_out, v_out=v_out, k_scale=k_scale, v_scale=v_scale, size=codes.BLOCK, num_warps=8
-    )
-    q_scale = q_shift = None
-    if round_q:
-        q, q_scale = new(entries, q_rows, heads, dim, dtype=fp8.qk_dtype), new(entries, heads, q_rows)
-        q_shift = torch.empty_like(q_scale) if want_lse else None
-        round_q_kernel[(problem.slots(q_rows, _QUERIES) * heads,)](
-            rows.strided(problem.q),
-            rows.strided(q),
-            q_scale,
-            q_shift,
-            **shared,
-            heads=heads,
-            group=problem.group,
-            shift_scale=problem.scale * gain,
-            size=_QUERIES,
+    def __init__(self, problem: Problem, *, round_q: bool, want_lse: bool) -> None:
+        assert problem.fp8
+        device, (count, q_rows, k_rows, heads), kv_heads = problem.q.device, problem.sizes, problem.k.shape[2]
+        limit = len(problem.rotary.cos) if problem.rotary else 1
+        self._q_sizes, self._kv_sizes = ((count, q_rows, k_rows, n, limit) for n in (heads, kv_heads))
+        self._dims, self._blocks = (problem.head_dim, problem.tile_dim), problem.slots(k_rows, codes.BLOCK)
+        self._gain, self._want_lse = rotation.gain(problem.head_dim, problem.fp8.iterations) ** 2, want_lse
+        self._survey = Kernel(survey_kernel, (count * kv_heads, _PARTS.value + 1), device, num_warps=8)
+        self._round_kv = Kernel(round_kv_kernel, (self._blocks * kv_heads, 2), device, num_warps=8)
+        self._round_q = Kernel(round_q_kernel, (problem.slots(q_rows, _QUERIES) * heads,), device) if round_q else None
+
+    def __call__(self, problem: Problem) -> Operands:
+        assert problem.fp8
+        q, fp8, new = problem.q, problem.fp8, problem.q.new_empty
+        (count, _, _, kv_heads, _), (head_dim, dim), blocks = self._kv_sizes, self._dims, self._blocks
+        matrix = rotation.matrix(head_dim, fp8.seed, fp8.iterations, q.dtype, q.device)
+        kv, turns = (
+            (rows.strided(problem.k), rows.strided(problem.v)),
+            (matrix, rows.rope_of(problem), problem.tables()),
         )
-    scale, cap = logit_factors(problem)
-    k_out, v_out = k_out.transpose(1, 2), v_out.transpose(1, 2)
-    return Operands(q, k_out, v_out, scale * gain, cap, q_scale, q_shift, k_scale, v_scale, None if round_q else matrix)
+
+        k_mean = new((count, kv_heads, dim), dtype=torch.float32)
+        v_largest = new((count, kv_heads, _PARTS.value), dtype=torch.float32)
+        # Smoothing shifts a row's scores by a constant, which a softcap would not ignore.
+        self._survey(*kv, k_mean, v_largest, *turns, *self._kv_sizes, not problem.softcap, head_dim, dim)
+
+        k = new((blocks, kv_heads, codes.BLOCK, dim), dtype=fp8.qk_dtype)
+        v = new((blocks, kv_heads, dim, codes.BLOCK), dtype=torch.float8_e4m3fn)
+        scales = new((kv_heads, blocks), dtype=torch.float32), new((count, kv_heads), dtype=torch.float32)
+        self._round_kv(*kv, k, v, *scales, k_mean, v_largest, *turns, *self._kv_sizes, codes.BLOCK, head_dim, dim)
+
+        q_scale = q_shift = None
+        if self._round_q:
+            entries, q_rows, heads, _ = q.shape
+            q = new((entries, q_rows, heads, dim), dtype=fp8.qk_dtype)
+            q_scale = new((entries, heads, q_rows), dtype=torch.float32)
+            q_shift = torch.empty_like(q_scale) if self._want_lse else None
+            tensors = rows.strided(problem.q), rows.strided(q), q_scale, q_shift, k_mean, *turns
+            self._round_q(*tensors, *self._q_sizes, problem.group, problem.scale * self._gain, _QUERIES, head_dim, dim)
+
+        scale, cap = logit_factors(problem)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+        return Operands(q, k, v, scale * self._gain, cap, q_scale, q_shift, *scales, None if self._round_q else matrix)

@@ -7,7 +7,6 @@ stores leave it alone. `wrap` takes those 2**30 rows off again by overflowing th
 instead would fault, since a clipped load touches it.
 """
 
-import copy
 import functools
 import math
 from typing import NamedTuple
@@ -35,8 +34,8 @@ class Boxes(NamedTuple):
 def describe(x: torch.Tensor, rows: int, heads: int, columns: int) -> Boxes:
     """Boxes of rows x heads x columns in `x`, which is [entry, row, head, dim]. Missing columns read as zeros."""
     template, per_entry, per_row = _geometry(x.shape, x.stride(), x.dtype, (1, 1, rows, heads, columns))
-    descriptor = copy.copy(template)
-    descriptor.base = x
+    descriptor = object.__new__(TensorDescriptor)  # `copy.copy` takes several times as long
+    vars(descriptor).update(vars(template), base=x)
     return Boxes(descriptor, per_entry, per_row)
 
 

@@ -11,6 +11,7 @@ from fused_mqa.fp8 import codes
 from fused_mqa.hopper import boxes
 from fused_mqa.hopper.kernel import REGISTERS, prefill_kernel
 from fused_mqa.hopper.spec import ROWS, Spec, for_kernel
+from fused_mqa.launcher import Kernel
 from fused_mqa.operands import Operands
 from fused_mqa.problem import Problem
 
@@ -115,33 +116,37 @@ def _section(problem: Problem, spec: Spec, l2_bytes: int) -> int:
     return kv_heads * problem.group // spec.packed_heads
 
 
-def launch(
-    problem: Problem, operands: Operands, config: KernelConfig, out: torch.Tensor, lse: torch.Tensor | None
-) -> None:
-    spec, gpu = _spec(problem, config, lse is not None), devices.limits(out.device)
-    tokens = ROWS // spec.packed_heads
-    tiles = problem.slots(out.shape[1], tokens * spec.warpgroups) * (problem.heads // spec.packed_heads)
-    blocks = min(tiles, gpu.sms) if config.persistent else tiles
-    v_box = (spec.dim, 1, spec.block_k) if spec.fp8 else (spec.block_k, 1, spec.dim)
-    prefill_kernel[(blocks,)](
-        *boxes.describe(operands.q, tokens, spec.packed_heads, spec.dim),
-        *boxes.describe(operands.k, spec.block_k, 1, spec.dim),
-        *boxes.describe(operands.v, *v_box),
-        *boxes.describe(out, tokens, spec.packed_heads, spec.out_columns),
-        lse,
-        problem.tables(),
-        (operands.q_scale, operands.q_shift, operands.k_scale, operands.v_scale, operands.rotation),
-        torch.empty(2, dtype=torch.int64, device=out.device),
-        operands.scale,
-        operands.cap,
-        *problem.sizes,
-        problem.group,
-        *problem.reach,
-        tiles,
-        _section(problem, spec, gpu.l2_bytes),
-        len(operands.k),
-        for_kernel(spec),
-        num_warps=4,
-        maxnreg=REGISTERS[spec.warpgroups],
-        enable_fp_fusion=True,
-    )
+class Launch:
+    """The kernel, for problems of one likeness."""
+
+    def __init__(self, problem: Problem, config: KernelConfig, want_lse: bool) -> None:
+        device = problem.q.device
+        spec, gpu = _spec(problem, config, want_lse), devices.limits(device)
+        tokens = ROWS // spec.packed_heads
+        tiles = problem.slots(problem.q.shape[1], tokens * spec.warpgroups) * (problem.heads // spec.packed_heads)
+        self._q_box, self._out_box = ((tokens, spec.packed_heads, width) for width in (spec.dim, spec.out_columns))
+        self._k_box = spec.block_k, 1, spec.dim
+        self._v_box = (spec.dim, 1, spec.block_k) if spec.fp8 else self._k_box
+        self._sizes = *problem.sizes, problem.group, *problem.reach, tiles, _section(problem, spec, gpu.l2_bytes)
+        self._spec = for_kernel(spec)
+        grid = (min(tiles, gpu.sms) if config.persistent else tiles,)
+        self._kernel = Kernel(
+            prefill_kernel, grid, device, num_warps=4, maxnreg=REGISTERS[spec.warpgroups], enable_fp_fusion=True
+        )
+
+    def __call__(self, problem: Problem, operands: Operands, out: torch.Tensor, lse: torch.Tensor | None) -> None:
+        self._kernel(
+            *boxes.describe(operands.q, *self._q_box),
+            *boxes.describe(operands.k, *self._k_box),
+            *boxes.describe(operands.v, *self._v_box),
+            *boxes.describe(out, *self._out_box),
+            lse,
+            problem.tables(),
+            (operands.q_scale, operands.q_shift, operands.k_scale, operands.v_scale, operands.rotation),
+            out.new_empty(2, dtype=torch.int64),
+            operands.scale,
+            operands.cap,
+            *self._sizes,
+            operands.k.shape[0],
+            self._spec,
+        )

@@ -12,6 +12,7 @@ from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.fp8 import codes
 from fused_mqa.fp8.codes import CODES_PER_OCTAVE, LOG2_GAIN, MAX_CODE, REFERENCE_CODE
 from fused_mqa.fp8.prepare import key_order
+from fused_mqa.launcher import Kernel
 from fused_mqa.operands import Operands
 from fused_mqa.primitives import LN_2, dot, narrow, tanh
 from fused_mqa.problem import Problem
@@ -249,31 +250,31 @@ def configure(problem: Problem, wanted: KernelConfig) -> KernelConfig:
     )
 
 
-def launch(
-    problem: Problem, operands: Operands, config: KernelConfig, out: torch.Tensor, lse: torch.Tensor | None
-) -> None:
-    assert config.block_q and config.num_warpgroups
-    packed_heads = math.gcd(problem.group, config.block_q) if config.pack_gqa else 1
-    tiles = problem.slots(out.shape[1], config.block_q // packed_heads) * (problem.heads // packed_heads)
-    prefill_kernel[(tiles,)](
-        *map(rows.strided, (operands.q, operands.k, operands.v, out)),
-        lse,
-        problem.tables(),
-        (operands.q_scale, operands.q_shift, operands.k_scale, operands.v_scale),
-        operands.scale,
-        operands.cap,
-        *problem.sizes,
-        problem.group,
-        *problem.reach,
-        len(operands.k),
-        config.block_q,
-        config.block_k,
-        config.block_v or config.block_k,
-        packed_heads,
-        problem.head_dim,
-        problem.tile_dim,
-        problem.window[0] >= 0,
-        problem.softcap > 0,
-        num_warps=4 * config.num_warpgroups,
-        num_stages=config.prefetch,
-    )
+class Launch:
+    """The kernel, for problems of one likeness."""
+
+    def __init__(self, problem: Problem, config: KernelConfig) -> None:
+        assert config.block_q and config.num_warpgroups and config.prefetch
+        packed_heads = math.gcd(problem.group, config.block_q) if config.pack_gqa else 1
+        tiles = problem.slots(problem.q.shape[1], config.block_q // packed_heads) * (problem.heads // packed_heads)
+        self._sizes = *problem.sizes, problem.group, *problem.reach
+        self._constants = (
+            *(config.block_q, config.block_k, config.block_v or config.block_k, packed_heads),
+            *(problem.head_dim, problem.tile_dim, problem.window[0] >= 0, problem.softcap > 0),
+        )
+        self._kernel = Kernel(
+            prefill_kernel, (tiles,), problem.q.device, num_warps=4 * config.num_warpgroups, num_stages=config.prefetch
+        )
+
+    def __call__(self, problem: Problem, operands: Operands, out: torch.Tensor, lse: torch.Tensor | None) -> None:
+        self._kernel(
+            *map(rows.strided, (operands.q, operands.k, operands.v, out)),
+            lse,
+            problem.tables(),
+            (operands.q_scale, operands.q_shift, operands.k_scale, operands.v_scale),
+            operands.scale,
+            operands.cap,
+            *self._sizes,
+            operands.k.shape[0],
+            *self._constants,
+        )

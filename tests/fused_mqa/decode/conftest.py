@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from fused_mqa import KernelConfig, devices
-from fused_mqa.decode import step
+from fused_mqa import KernelConfig, devices, memo
 
 if not torch.cuda.is_available():
     PATHS = ["portable", "reference"]
@@ -18,7 +17,7 @@ def on_path(request, monkeypatch):
     path = request.param
     if path == "reference":
         monkeypatch.setattr(devices, "INTERPRETED", False)
-        monkeypatch.setattr(step, "_steps", {})
+        monkeypatch.setattr(memo, "_kept", {})
 
     def config(fp8=False, **fields):
         if fp8 and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):

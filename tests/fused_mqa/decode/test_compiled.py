@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_mqa import KernelConfig, UnsupportedError, devices
-from fused_mqa.decode import fused_mqa_kernel, step
+from fused_mqa import KernelConfig, UnsupportedError, devices, memo
+from fused_mqa.decode import fused_mqa_kernel
 from fused_mqa.kv_cache import KVCache
 from tests.offline import A100, in_compiler
 
 
 def as_gpu(path, limits=devices.H100):
-    step._steps.clear()
+    memo.forget()
     return mock.patch.multiple(devices, choose_path=lambda *_, **__: path, limits=lambda _: limits)
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_mqa import KernelConfig, attention, attention_varlen, devices
+from fused_mqa import KernelConfig, attention, attention_varlen, devices, memo
 from tests.offline import A100, RUN_ON_A_GPU, in_compiler
 
 
@@ -13,6 +13,7 @@ def launch(options, fields=None, path="hopper", limits=devices.H100):
     options = {"causal": True, "config": KernelConfig(**fields or {}), **options}
     dim, kv_heads, dtype = options.pop("dim", 128), options.pop("kv_heads", 1), options.pop("dtype", torch.float16)
     packed = options.pop("packed", False)
+    memo.forget()
     for length in options.pop("lengths", [4096]):
         q, k = (torch.empty(1, length, heads, dim, dtype=dtype) for heads in (32, kv_heads))
         with mock.patch.multiple(devices, choose_path=lambda *_, **__: path, limits=lambda _: limits):
