@@ -67,20 +67,36 @@ def load(
     column = first + tl.arange(0, width)
     x = tl.load(rows + column[None, :], mask=exists[:, None] & (column < head_dim)[None, :], other=0.0)
     if rope.cos is not None:
-        if rope.interleaved:
-            # An angle for each pair, not each column: only neighbouring entries load as vectors.
-            pair = first // 2 + tl.arange(0, width // 2)
-            cos, sin = _angles(rope, position, pair, exists[:, None] & (pair < rope.pairs)[None, :])
-            even, odd = tl.split(x.to(tl.float32).reshape(x.shape[0], width // 2, 2))
-            turned = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
-        else:
-            turns = exists[:, None] & (column < 2 * rope.pairs)[None, :]
-            partner = tl.load(rows + ((column + rope.pairs) % (2 * rope.pairs))[None, :], mask=turns, other=0.0)
-            partner = partner.to(tl.float32) * tl.where(column < rope.pairs, -1.0, 1.0)[None, :]
-            cos, sin = _angles(rope, position, column % rope.pairs, turns)
-            turned = x.to(tl.float32) * cos + partner * sin
-        x = narrow(turned, x.dtype)
+        x = narrow(turn(x.to(tl.float32), rows, 1, exists, position, first, rope), x.dtype)
     return x
+
+
+@triton.jit
+def turn(
+    x: tl.tensor,
+    rows: tl.tensor,
+    step: tl.tensor,
+    exists: tl.tensor,
+    position: tl.tensor,
+    first: tl.constexpr,
+    rope: Rope,
+) -> tl.tensor:
+    """RoPE on float32 `x`, the columns from `first` of `rows`. In memory a row's elements are `step` apart."""
+    width: tl.constexpr = x.shape[1]
+    if rope.interleaved:
+        # An angle for each pair, not each column: only neighbouring entries load as vectors.
+        pair = first // 2 + tl.arange(0, width // 2)
+        cos, sin = _angles(rope, position, pair, exists[:, None] & (pair < rope.pairs)[None, :])
+        even, odd = tl.split(x.reshape(x.shape[0], width // 2, 2))
+        turned = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+    else:
+        column = first + tl.arange(0, width)
+        turns = exists[:, None] & (column < 2 * rope.pairs)[None, :]
+        across = ((column + rope.pairs) % (2 * rope.pairs)).to(tl.int64) * step
+        partner = tl.load(rows + across[None, :], mask=turns, other=0.0).to(tl.float32)
+        cos, sin = _angles(rope, position, column % rope.pairs, turns)
+        turned = x * cos + tl.where((column < rope.pairs)[None, :], -partner, partner) * sin
+    return turned
 
 
 @triton.jit

@@ -24,6 +24,7 @@ from fused_mqa.decode.operands import (
     Turns,
 )
 from fused_mqa.primitives import E4M3_MAX, dot, narrow
+from fused_mqa.rows import Rope, turn
 
 BLOCK_ROWS = tl.constexpr(16)
 
@@ -89,7 +90,7 @@ def _load_turned(
 ) -> tl.tensor:
     """Rows of x after RoPE and the Hadamard rotation, whichever of them the call has, as float32."""
     if turns.hadamard is None:
-        turned = _load_with_rope(x, offsets, positions, live, tl.arange(0, spec.block_d), turns, spec)
+        turned = _load_with_rope(x, offsets, positions, live, 0, spec.block_d, turns, spec)
     else:
         # The whole matrix of the widest heads would not fit every GPU's shared memory.
         WIDTH: tl.constexpr = spec.block_d
@@ -98,7 +99,7 @@ def _load_turned(
         for first in tl.static_range(0, WIDTH, STEP):
             dims = first + tl.arange(0, STEP)
             matrix = tl.load(turns.hadamard + dims[:, None] * WIDTH + tl.arange(0, WIDTH))
-            rows = _load_with_rope(x, offsets, positions, live, dims, turns, spec)
+            rows = _load_with_rope(x, offsets, positions, live, first, STEP, turns, spec)
             turned = dot(narrow(rows, matrix.dtype), matrix, turned)
         turned *= turns.gain
     return turned
@@ -110,24 +111,19 @@ def _load_with_rope(
     offsets: tl.tensor,
     positions: tl.tensor,
     live: tl.tensor,
-    dims: tl.tensor,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
     turns: Turns,
     spec: tl.constexpr,
 ) -> tl.tensor:
+    dims = FIRST + tl.arange(0, WIDTH)
     inside = live[:, None] & (dims < spec.head_dim)[None, :]
     rows = tl.load(element_pointers(x, offsets, dims), inside, other=0.0).to(tl.float32)
     if turns.cos is not None:
-        HALF: tl.constexpr = spec.rotary_dim // 2
-        if spec.interleaved:
-            pair, is_second, partner = dims // 2, dims % 2 == 1, dims ^ 1
-        else:
-            pair, is_second, partner = dims % HALF, dims >= HALF, (dims + HALF) % spec.rotary_dim
-        turning = live[:, None] & (dims < spec.rotary_dim)[None, :]
-        partners = tl.load(element_pointers(x, offsets, partner), turning, other=0.0).to(tl.float32)
-        at = tl.minimum(tl.maximum(positions, 0), turns.last_position).to(tl.int64)[:, None] * HALF + pair[None, :]
-        cos = tl.load(turns.cos + at, turning, other=1.0).to(tl.float32)
-        sin = tl.load(turns.sin + at, turning, other=0.0).to(tl.float32)
-        rows = rows * cos + tl.where(is_second[None, :], partners, -partners) * sin
+        positions = tl.minimum(tl.maximum(positions, 0), turns.last_position)
+        starts = x.data + offsets[:, None]
+        PAIRS: tl.constexpr = spec.rotary_dim // 2
+        rows = turn(rows, starts, x.dim, live, positions, FIRST, Rope(turns.cos, turns.sin, PAIRS, spec.interleaved))
     return rows
 
 

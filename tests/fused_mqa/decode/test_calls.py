@@ -41,6 +41,17 @@ def test_strided_queries_and_lengths(qkv, draw, ints, assert_rows_close):
     assert_rows_close(fused_mqa_kernel(q, *qkv[1:], cache_seqlens=lengths), expected(q, *qkv[1:], [250, 131]))
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_reads_strided_queries_and_keys(interleaved, qkv, draw, ints):
+    q, new, angles = draw(64, 8, 1, 2).permute(3, 2, 1, 0), draw(64, 1, 1, 2).permute(3, 2, 1, 0), draw(256, 24)
+    rope = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "rotary_interleaved": interleaved}
+    strided, dense = (
+        fused_mqa_kernel(q, *qkv[1:], new, new, cache_seqlens=ints([5, 2]), **rope)
+        for q, new in ((q, new), (q.contiguous(), new.contiguous()))
+    )
+    torch.testing.assert_close(strided, dense)
+
+
 def test_offsets_past_32_bits(qkv, draw, ints, device, assert_rows_close):
     q, new = qkv[0], draw(2, 1, 1, 64)
     cache = torch.empty(2**31 + 256 * 64, dtype=q.dtype, device=device).as_strided((3, 256, 1, 64), (2**30, 64, 64, 1))

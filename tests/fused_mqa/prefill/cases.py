@@ -65,6 +65,20 @@ def outliers(*qkv):
         x += 10 * torch.randn(x.shape, generator=generator) * (torch.rand(x.shape, generator=generator) < 0.001)
 
 
+def misaligned(x):
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+LAYOUTS = {
+    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "dims first": lambda x: x.transpose(1, 3).contiguous().transpose(1, 3),
+    "sliced between NaNs": lambda x: torch.nn.functional.pad(x, (8, 8, 1, 1, 3, 90), value=torch.nan)[
+        :, 3:-90, 1:-1, 8:-8
+    ],
+    "misaligned": misaligned,
+}
+
+
 def config_for(path, **fields):
     """Unless `fields` say otherwise, the kernel of a long sequence: a short one would get a single warpgroup."""
     return KernelConfig(path=path, **(fields or {"pingpong": path == "hopper"}))

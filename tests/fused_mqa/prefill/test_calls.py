@@ -6,6 +6,7 @@ import torch
 import fused_mqa
 from fused_mqa import UnsupportedError, attention, attention_varlen, devices, reference
 from tests.fused_mqa.prefill.cases import (
+    LAYOUTS,
     PATHS,
     PRECISIONS,
     Case,
@@ -22,20 +23,6 @@ in_both_precisions = pytest.mark.parametrize("precision", PRECISIONS.values(), i
 
 def attend(path, *qkv, **options):
     return attention(*qkv, causal=True, config=config_for(path), **options)
-
-
-def misaligned(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-
-
-LAYOUTS = {
-    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "dims first": lambda x: x.transpose(1, 3).contiguous().transpose(1, 3),
-    "sliced between NaNs": lambda x: torch.nn.functional.pad(x, (8, 8, 1, 1, 3, 90), value=torch.nan)[
-        :, 3:-90, 1:-1, 8:-8
-    ],
-    "misaligned": misaligned,
-}
 
 
 @on_every_path
