@@ -102,8 +102,8 @@ def test_each_field_changes_the_kernel(path, changes):
 
 
 def test_persistent_changes_the_grid():
-    grids = [in_compiler(launch, {}, {"persistent": persistent})[0].grid for persistent in (True, False)]
-    assert grids == [(devices.H100.sms,), (4096 * 32 // 128,)]
+    grids = [in_compiler(launch, {}, {"persistent": persistent})[0].grid[0] for persistent in (True, False)]
+    assert grids == [devices.H100.sms, 4096 * 32 // 128]
 
 
 @pytest.mark.parametrize("dim", [128, 256])
