@@ -24,7 +24,7 @@ class Strided(NamedTuple):
 
 
 class Rope(NamedTuple):
-    """`cos` is None for no RoPE."""
+    """`cos` is None for no RoPE. A kernel that turns many heads may put their `pair_angles` in the tables' place."""
 
     cos: tl.tensor
     sin: tl.tensor
@@ -84,9 +84,9 @@ def turn(
     """RoPE on float32 `x`, the columns from `first` of `rows`. In memory a row's elements are `step` apart."""
     width: tl.constexpr = x.shape[1]
     if rope.interleaved:
-        # An angle for each pair, not each column: only neighbouring entries load as vectors.
-        pair = first // 2 + tl.arange(0, width // 2)
-        cos, sin = _angles(rope, position, pair, exists[:, None] & (pair < rope.pairs)[None, :])
+        cos, sin = rope.cos, rope.sin
+        if cos.dtype.is_ptr():
+            cos, sin = pair_angles(rope, exists, position, first, width)
         even, odd = tl.split(x.reshape(x.shape[0], width // 2, 2))
         turned = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
     else:
@@ -97,6 +97,15 @@ def turn(
         cos, sin = _angles(rope, position, column % rope.pairs, turns)
         turned = x * cos + tl.where((column < rope.pairs)[None, :], -partner, partner) * sin
     return turned
+
+
+@triton.jit
+def pair_angles(
+    rope: Rope, exists: tl.tensor, position: tl.tensor, first: tl.constexpr, width: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For the interleaved layout. One for each pair, not each column: only neighbouring entries load as vectors."""
+    pair = first // 2 + tl.arange(0, width // 2)
+    return _angles(rope, position, pair, exists[:, None] & (pair < rope.pairs)[None, :])
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from fused_mqa import devices, rows, sequences
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.fp8 import codes
 from fused_mqa.fp8.codes import CODES_PER_OCTAVE, LOG2_GAIN, MAX_CODE, REFERENCE_CODE
-from fused_mqa.fp8.prepare import key_order
+from fused_mqa.fp8.passes import key_order
 from fused_mqa.launcher import Kernel
 from fused_mqa.operands import Operands
 from fused_mqa.primitives import LN_2, dot, narrow, tanh

@@ -1,10 +1,12 @@
 """What surrounds a prefill call: layouts, streams, graphs, RoPE and argument errors."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import fused_mqa
-from fused_mqa import UnsupportedError, attention, attention_varlen, devices, reference
+from fused_mqa import UnsupportedError, attention, attention_varlen, devices, memo, reference
 from tests.fused_mqa.prefill.cases import (
     LAYOUTS,
     PATHS,
@@ -96,6 +98,20 @@ def test_rope_is_applied_to_queries_and_keys(interleaved, pairs, precision, path
     out = attend(path, q, k, v, rotary_cos=tables[0], rotary_sin=tables[1], rotary_interleaved=interleaved, **precision)
     q = reference.rotate(q, *tables, interleaved, torch.arange(110, 150, device=device))
     check(out, None, q, reference.rotate(k, *tables, interleaved), v, causal=True, **precision)
+
+
+@on_every_path
+@pytest.mark.parametrize(("dim", "interleaved"), [(128, None), (128, True), (128, False), (256, True)])
+def test_fp8_gives_the_same_bits_when_a_program_rounds_several_heads(dim, interleaved, path, device, monkeypatch):
+    qkv = Case(70, heads=7, dim=dim).tensors(device)
+    options = {"fp8": True, "return_softmax_lse": True}
+    if interleaved is not None:
+        angles = qkv[1][0, :, 0, :48].float()
+        options |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "rotary_interleaved": interleaved}
+    expected, small_gpu = attend(path, *qkv, **options), replace(devices.limits(qkv[0].device), sms=2)
+    monkeypatch.setattr(devices, "limits", lambda _: small_gpu)
+    monkeypatch.setattr(memo, "_kept", {})
+    torch.testing.assert_close(attend(path, *qkv, **options), expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -53,10 +53,10 @@ def test_the_lone_warpgroup_of_a_short_call_has_registers_for_head_dim_256():
 
 
 @pytest.mark.parametrize("dim", [128, 256])
-def test_fp8_preparation_with_rope_fits_shared_memory(dim):
+def test_fp8_preparation_with_rope_fits_the_least_shared_memory_of_a_gpu_with_fp8(dim):
     tables = dict.fromkeys(["rotary_cos", "rotary_sin"], torch.empty(4096, dim // 2))
-    kernels = in_compiler(launch, {"fp8": True, "dim": dim, **tables})
-    assert len(kernels) == 4 and all(kernel.shared_bytes <= devices.H100.shared_bytes for kernel in kernels)
+    *passes, _ = in_compiler(launch, {"fp8": True, "dim": dim, **tables})
+    assert len(passes) == 3 and all(kernel.shared_bytes <= 99 * 1024 for kernel in passes)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
