@@ -55,8 +55,9 @@ def test_the_lone_warpgroup_of_a_short_call_has_registers_for_head_dim_256():
 @pytest.mark.parametrize("dim", [128, 256])
 def test_fp8_preparation_with_rope_fits_the_least_shared_memory_of_a_gpu_with_fp8(dim):
     tables = dict.fromkeys(["rotary_cos", "rotary_sin"], torch.empty(4096, dim // 2))
-    *passes, _ = in_compiler(launch, {"fp8": True, "dim": dim, **tables})
+    *passes, attend = in_compiler(launch, {"fp8": True, "dim": dim, **tables})
     assert len(passes) == 3 and all(kernel.shared_bytes <= 99 * 1024 for kernel in passes)
+    assert attend.shared_bytes <= devices.H100.shared_bytes
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -102,8 +103,8 @@ def test_each_field_changes_the_kernel(path, changes):
 
 
 def test_persistent_changes_the_grid():
-    grids = [in_compiler(launch, {}, {"persistent": persistent})[0].grid[0] for persistent in (True, False)]
-    assert grids == [devices.H100.sms, 4096 * 32 // 128]
+    grids = [in_compiler(launch, {}, {"persistent": persistent})[0].grid for persistent in (True, False)]
+    assert grids == [(devices.H100.sms, 1, 1), (4096 * 32 // 128, 1, 1)]
 
 
 @pytest.mark.parametrize("dim", [128, 256])
