@@ -49,6 +49,8 @@ class Record(ProfileFigures):
     reason: str | None = None
     preparation: Literal["included", "excluded"] | None = None  # in the time; None where the kernel needs none
     timing: Literal["graph", "eager", "wall"] | None = None  # eager: GPU events around a kernel that defies capture
+    device: str | None = None  # such as `cuda:1`, under Ray after its node's address
+    card: str | None = None  # as in `Environment`, for a run that has several
 
     # The time of one call in each round. Sample i of every kernel on a case comes from the same round.
     samples_us: tuple[PositiveFloat, ...] = ()
@@ -130,6 +132,7 @@ _FIRST_COLUMNS = (
     *("sm_clock_mhz", "memory_clock_mhz", "power_w", "temperature_c", "throttle_reasons"),
     *("dram_bytes", "l2_bytes", "launches", "profile_status", "profile_reason"),
     *("first_token_ms", "token_ms", "cache_mib", "logit_error", "perplexity", "perplexity_rise_pct", "tokens"),
+    *("lse_error", "device", "card"),
 )
 # Spreadsheets address columns by position, so a new metric goes after the released ones.
 COLUMNS = tuple(dict.fromkeys([*_FIRST_COLUMNS, *FIGURES]))
