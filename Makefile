@@ -18,7 +18,7 @@ NEWEST := $(VENV)/triton-newest
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 TRITON := $(shell grep '^triton==' constraints/gpu.txt)
 
-.PHONY: sweep test test-newest lint install schema
+.PHONY: sweep test test-newest test-cluster lint install schema
 
 sweep: $(INSTALLED)
 	$(BIN)/fabench sweep $(SUITE) $(ARGS)
@@ -28,6 +28,9 @@ test: $(INSTALLED)
 
 test-newest: $(INSTALLED) $(NEWEST)/triton
 	PYTHONPATH=$(NEWEST) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -k "test_compiled or test_smoke" $(ARGS)
+
+test-cluster: $(INSTALLED)
+	FABENCH_TEST_CLUSTER=1 $(BIN)/python -m pytest tests/runner/test_executors.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -44,16 +44,17 @@ def sweep(
     device: str | None,
     against: Path | None = None,
     strict: bool = False,
+    executor: str = "local",
     **tolerances: float,
 ) -> int:
-    from fabench.runner import Bench
+    from fabench.runner.executors import open_executor
 
     cases = _chosen_cases(suite, selection)
     earlier = read_run(against) if against else None  # first, so that a mistyped path costs no GPU time
     if earlier and (mixed := mixed_pacings(earlier.suite, suite)):
         raise FabenchError(f"--against {against}: {mixed}. Measure the old run again, or set `pacing`")
     folder = out or _default_folder(suite, selection)
-    with Bench(suite, cases, device) as bench:
+    with open_executor(suite, cases, device, executor) as bench:
         info = RunInfo(
             environment=bench.environment,
             settings=bench.settings,

@@ -24,6 +24,20 @@ def _device(ctx: click.Context, param: click.Parameter, text: str | None) -> str
     return text
 
 
+def _devices(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    if text is None or text.strip().lower() == "all":
+        return text and "all"
+    names = text.lower().replace(",", " ").split()
+    if not names or not all(re.fullmatch(r"cpu|cuda(:[0-9]{1,9})?", name) for name in names):
+        raise click.BadParameter(f"expected cpu, cuda or cuda:N, several with commas between, or all; got {text!r}")
+    gpus = [int(name.partition(":")[2] or 0) for name in names if name != "cpu"]
+    if len(gpus) not in (0, len(names)):
+        raise click.BadParameter(f"a CPU and a GPU cannot share a run; got {text!r}")
+    if len(set(gpus)) < len(gpus):
+        raise click.BadParameter(f"two workers on one GPU would spoil each other's times; got {text!r}")
+    return ",".join(names)
+
+
 def tolerance(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
     from fabench.suite.scalars import number
 
@@ -77,6 +91,19 @@ only = click.option("--only", metavar="TEXT", help="Only the cases whose id hold
 resume = click.option("--resume", is_flag=True, help="Finish the run in --out.")
 device = click.option(
     "--device", metavar="NAME", callback=_device, help="cpu, cuda or cuda:N.  [default: cuda if present]"
+)
+devices = click.option(
+    "--device",
+    metavar="NAMES",
+    callback=_devices,
+    help="cpu, cuda or cuda:N; several, as cuda:0,cuda:1; or all.  [default: cuda if present; under Ray, all]",
+)
+executor = click.option(
+    "--executor",
+    type=click.Choice(["local", "ray"], case_sensitive=False),
+    default="local",
+    show_default=True,
+    help="This machine, or the Ray cluster at RAY_ADDRESS; without that, a local one.",
 )
 force = click.option("--force", is_flag=True, help="Replace the run in --out. Other files there stay.")
 strict = click.option("--strict", is_flag=True, help="A skipped gate, a missing record and an unfinished run fail.")

@@ -71,7 +71,8 @@ def main() -> None:
 @flags.error_tolerance
 @click.option("--shard", default="1/1", metavar="K/N", callback=flags.shard, help="Only part K of N, counted from 1.")
 @flags.strict
-@flags.device
+@flags.devices
+@flags.executor
 @click.pass_context
 def sweep(
     ctx: click.Context,

@@ -1,8 +1,8 @@
 """Whether measurements from two sweeps may share one run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from fabench.results.info import RunInfo
+from fabench.results.info import Environment, RunInfo
 from fabench.suite import Suite
 
 # Those that decide how fast a kernel runs.
@@ -12,18 +12,28 @@ _PACKAGES = ("fabench", "torch", "triton", "cudnn", "fa3")
 def differences(old: RunInfo, new: RunInfo) -> list[str]:
     """What keeps the two apart, each as a phrase. Their shards are the caller's to judge."""
     pairs = {
-        "the GPU": (old.environment.gpu, new.environment.gpu),
         "--only": (old.selection.only, new.selection.only),
         "--no-profile": (not old.selection.profile, not new.selection.profile),
     }
     changes = [
         *((name, *pair) for name, pair in pairs.items()),
-        *((name, old.environment.versions.get(name), new.environment.versions.get(name)) for name in _PACKAGES),
         *((name, old.settings.get(name), new.settings.get(name)) for name in sorted(old.settings | new.settings)),
     ]
-    found = [f"{name} differs ({before} and {after})" for name, before, after in changes if before != after]
+    found = machine_differences(old.environment, new.environment) + _phrases(changes)
     found += [f"{name} has changed" for name in changed_sources(old.sources, new.sources)]
     return _suite_differences(old.suite, new.suite) + found
+
+
+def machine_differences(old: Environment, new: Environment) -> list[str]:
+    """Two cards of one model, with the same software, have none."""
+    models: list[tuple[str, object, object]] = [("the GPU", old.gpu, new.gpu)]
+    if old.gpu == new.gpu:  # which the slices of a partitioned GPU may share
+        models.append(("the number of SMs", old.sm_count, new.sm_count))
+    return _phrases([*models, *((name, old.versions.get(name), new.versions.get(name)) for name in _PACKAGES)])
+
+
+def _phrases(changes: Iterable[tuple[str, object, object]]) -> list[str]:
+    return [f"{name} differs ({before} and {after})" for name, before, after in changes if before != after]
 
 
 def changed_sources(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

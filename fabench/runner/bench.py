@@ -1,11 +1,10 @@
-"""The sweep loop: long-lived workers measure case after case, and one that is lost is replaced."""
+"""One device: long-lived workers measure case after case, and one that is lost is replaced."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from fabench.errors import FabenchError, MachineError, SuiteError
-from fabench.measure.rounds import Pace
-from fabench.results import Environment, Record, RunWriter
+from fabench.results import Environment, Profile, Record
 from fabench.results.compatibility import changed_sources
 from fabench.revisions.checkout import Revision
 from fabench.runner.contest import Contest
@@ -15,19 +14,21 @@ from fabench.runner.profiling import profile_records
 from fabench.runner.progress import SweepProgress
 from fabench.runner.protocol import Describe, Explore, Load, Problem, Space
 from fabench.runner.sources import code_sources, input_sources
+from fabench.runner.sweep import Executor
 from fabench.runner.workers import Workers
 from fabench.suite import Case, Suite, Workload
 
 # From idle, a GPU runs fast until it reaches its power limit. It is there already unless a worker has just started.
 _FIRST_WARM_UP_S = 1.0
 _WARM_UP_S = 0.1
+_FIRST_DEVICES = {"cuda": "cuda:0", "cpu": "cpu"}
 
 
-class Bench:
+class Bench(Executor):
     """This machine, checked against what `cases` need. Raises `MachineError` where it falls short.
 
-    `device` is `cpu`, `cuda` or `cuda:N`; None takes a GPU if there is one. `revisions` gives, for every kernel, the
-    one that it is taken from.
+    `device` is `cpu`, `cuda` or `cuda:N`; None takes a GPU if there is one, and `cpu:N` tells CPU workers apart.
+    `revisions` gives, for every kernel, the one that it is taken from. `start` makes a worker, as `Worker` does.
     """
 
     def __init__(
@@ -36,12 +37,14 @@ class Bench:
         cases: Sequence[Case],
         device: str | None = None,
         revisions: Mapping[str, Revision] | None = None,
+        start: Callable[..., Worker] = Worker,
     ) -> None:
         self._suite = suite
-        self._device = device
+        self._device = "cpu" if device and device.startswith("cpu:") else device
+        self._new_worker = start
         self._revisions = revisions or {}
         self._uncapturable: dict[str, set[str]] = {workload.name: set() for workload in suite.workloads}
-        self._workers = Workers(suite, device, self._revisions, self._start)
+        self._workers = Workers(suite, self._device, self._revisions, self._start)
         self._warmed_at = 0
         self._code: dict[str, str] = {}
         names = {case.workload for case in cases}
@@ -50,44 +53,27 @@ class Bench:
             code = code_sources(suite)
             self._open(workloads)
             self._code = code
+            self.name = device if device and device != "cuda" else _FIRST_DEVICES[self.environment.device]
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._workers.close()
 
     @property
-    def settings(self) -> dict[str, str | int | float | bool]:
-        """How times are taken, for run.json."""
-        return Pace.on(self.environment.device, self._suite.budget_s, self._suite.slice_s, self._suite.pacing).settings
-
-    @property
     def sources(self) -> dict[str, str]:
-        """What is measured, for run.json."""
         return self._code | input_sources(self._suite)
 
-    def sweep(self, writer: RunWriter) -> None:
-        """Measures and profiles whatever the run still lacks, storing each case as it ends."""
-        cases = writer.run().pending_cases()
-        with SweepProgress(len(cases)) as progress:
-            self.compile(cases, progress)
-            for case in cases:
-                progress.begin(case)
-                progress.end(writer.add_case(self.measure(case, progress.running)))
-            self.close()  # Nsight Compute needs the GPU and its memory to itself
-            if records := writer.run().pending_profiles():
-                self._refuse_edits()
-                with progress.stage(f"profiling {len(records)} calls"):
-                    for profile in profile_records(self._suite, records, self.environment, self._device):
-                        writer.add_profile(profile)
-                        progress.profiled(profile)
+    def measure_all(self, cases: Sequence[Case], progress: SweepProgress) -> Iterator[list[Record]]:
+        for case in cases:
+            progress.begin(case)
+            yield self.measure(case, progress.running)
+
+    def profile(self, records: Sequence[Record]) -> Iterator[Profile]:
+        self.close()  # Nsight Compute needs the GPU and its memory to itself
+        self._refuse_edits()
+        return profile_records(self._suite, records, self.environment, self._device)
 
     def compile(self, cases: Sequence[Case], progress: SweepProgress) -> None:
         if self.environment.device == "cuda":
@@ -106,7 +92,8 @@ class Bench:
         """A record for each kernel."""
         uncapturable = self._uncapturable[case.workload]
         contest = Contest(self._suite, case, self._workers, self.environment, uncapturable, running)
-        return contest.run(self._warm_up_s, eager)
+        place = {"device": self.name, "card": self.environment.card}
+        return [record.model_copy(update=place) for record in contest.run(self._warm_up_s, eager)]
 
     def _warm_up_s(self) -> float:
         warm, self._warmed_at = self._warmed_at == self._workers.started, self._workers.started
@@ -114,7 +101,7 @@ class Bench:
 
     def _start(self, *arguments: Any, **keywords: Any) -> Worker:
         self._refuse_edits()
-        return Worker(*arguments, **keywords)
+        return self._new_worker(*arguments, **keywords)
 
     def _refuse_edits(self) -> None:
         """A new process reads the kernels' files anew."""

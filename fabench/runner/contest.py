@@ -3,7 +3,8 @@
     Enter -> Slice, Slice, ... -> Loop -> Conclude -> Leave
 
 A kernel that fails is out with its record. If the rounds were under way, or another kernel's process went with it, the
-others start again, so that their samples stay paired.
+others start again, so that their samples stay paired. A process that is killed from outside is nobody's fault the first
+time: the case runs again.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from fabench.measure.rounds import Pace, Samples, run_rounds
 from fabench.results import Environment, Record, median
 from fabench.runner import protocol
 from fabench.runner.process import Worker, WorkerLost
+from fabench.runner.progress import remark
 from fabench.runner.protocol import Entry, Notice, Request
 from fabench.runner.thresholds import gate_is_close
 from fabench.runner.workers import Workers
@@ -48,6 +50,7 @@ class Contest:
         self._records: dict[str, Record] = {}
         self._entered: dict[str, tuple[Worker, Entry]] = {}
         self._visited: set[Worker] = set()
+        self._repeated = False
 
     def run(self, warm_up_s: Callable[[], float], eager: bool) -> list[Record]:
         """`eager` also times the calls from a Python loop."""
@@ -118,6 +121,14 @@ class Contest:
             raise _StartAgain
         return result
 
+    def _repeat(self, lost: WorkerLost) -> None:
+        """In new processes throughout, since whatever killed one may have killed the others."""
+        self._repeated = True
+        self._entered.clear()
+        self._workers.close()
+        self._workers.gather(self._standing())
+        remark(f"{self._case.case_id} runs again, since its worker was lost: {lost}")
+
     def _ask(self, worker: Worker, kernels: tuple[str, ...], request: Request) -> Any:
         def notify(notice: Notice) -> None:
             match notice:
@@ -133,6 +144,9 @@ class Contest:
         try:
             result = worker.ask(request, notify)
         except WorkerLost as lost:
+            if lost.killed and not self._repeated:
+                self._repeat(lost)
+                raise _StartAgain from None
             reason = str(lost) if lost.kernel else f"outside any kernel, {lost}"
             for kernel in [lost.kernel] if lost.kernel in kernels else kernels:
                 record = Record(case=self._case, kernel=kernel, baseline=self._workload.baseline, status=lost.status)

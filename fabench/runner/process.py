@@ -24,12 +24,16 @@ _EXIT_WAIT_S = 10.0
 
 
 class WorkerLost(Exception):
-    """The worker died or hung while `kernel` ran; None is the harness itself."""
+    """The worker died or hung while `kernel` ran; None is the harness itself.
 
-    def __init__(self, kernel: str | None, status: Status, reason: str) -> None:
+    One that was `killed` got a signal that comes from outside, and not from a kernel's fault.
+    """
+
+    def __init__(self, kernel: str | None, status: Status, reason: str, killed: bool = False) -> None:
         super().__init__(reason)
         self.kernel = kernel
         self.status = status
+        self.killed = killed
 
 
 def python_command(module: str) -> list[str]:
@@ -143,7 +147,9 @@ class Worker:
             try:
                 message = self._receive()
             except (EOFError, ConnectionError):
-                raise WorkerLost(running, "crashed", self._cause_of_death()) from None
+                cause = self._cause_of_death()
+                killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+                raise WorkerLost(running, "crashed", cause, killed) from None
             # A wait far past the poll's end means that the sweep was suspended, which is no kernel's fault.
             spent[running] += round(1e6 * min(time.monotonic() - began, 2 * _POLL_S))
             limit = self._timeout_s if running is not None else max(self._timeout_s, _HARNESS_TIMEOUT_S)

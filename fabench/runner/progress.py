@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and elsewhere a line for each case with the time that it took."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,11 @@ from rich.table import Column
 
 from fabench.results import FAILING_STATUSES, Profile, Record
 from fabench.suite import Case
+
+
+def remark(text: str) -> None:
+    """From any thread. It stands above the bar, which takes over stderr while it shows."""
+    print(text, file=sys.stderr, flush=True)
 
 
 class SweepProgress:
@@ -29,8 +35,8 @@ class SweepProgress:
         self._task = self._bar.add_task("", total=cases)
         self._cases = cases
         self._done = 0
-        self._case_id = ""
-        self._began = 0.0
+        self._began: dict[str, float] = {}  # of the cases in flight
+        self.names_devices = False
         self._said: set[str | None] = set()
 
     def __enter__(self) -> Self:
@@ -51,8 +57,8 @@ class SweepProgress:
             self._say(f"{name}: {time.monotonic() - began:.1f} s")
 
     def begin(self, case: Case) -> None:
-        self._case_id, self._began = case.case_id, time.monotonic()
-        self._bar.update(self._task, description=case.case_id)
+        self._began[case.case_id] = time.monotonic()
+        self._bar.update(self._task, description=self._in_flight())
 
     def advance(self, description: str) -> None:
         """For cases too many and too short to get a line each."""
@@ -60,15 +66,17 @@ class SweepProgress:
 
     def running(self, kernel: str | None) -> None:
         if kernel is not None:
-            self._bar.update(self._task, description=f"{self._case_id} {kernel}")
+            self._bar.update(self._task, description=f"{self._in_flight()} {kernel}")
 
     def end(self, records: Sequence[Record]) -> None:
         self._done += 1
-        self._bar.advance(self._task)
+        first = records[0]
+        seconds = time.monotonic() - self._began.pop(first.case_id)
+        self._bar.update(self._task, description=self._in_flight(), advance=1)
         if not self._live:
             outcomes = ", ".join(f"{record.kernel} {_outcome(record)}" for record in records)
-            seconds = time.monotonic() - self._began
-            self._say(f"[{self._done}/{self._cases}] {self._case_id} in {seconds:.1f} s: {outcomes}")
+            place = f" on {first.device}" if self.names_devices else ""
+            self._say(f"[{self._done}/{self._cases}] {first.case_id}{place} in {seconds:.1f} s: {outcomes}")
         for record in records:
             if record.status in FAILING_STATUSES:
                 self._say(f"{record.kernel} on {record.case_id}: {record.status}: {record.reason}")
@@ -78,6 +86,10 @@ class SweepProgress:
         if profile.status == "failed" and profile.reason not in self._said:
             self._said.add(profile.reason)
             self._say(f"not profiled: {profile.reason}")
+
+    def _in_flight(self) -> str:
+        oldest = next(iter(self._began), "")
+        return f"{len(self._began)} running: {oldest}" if len(self._began) > 1 else oldest
 
     def _say(self, line: str) -> None:
         self._bar.console.print(line, markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -11,29 +11,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from fabench.errors import FabenchError
+from fabench.revisions.checkout import working_tree
 from fabench.revisions.imports import is_installed
-from fabench.suite import Suite
+from fabench.suite import KernelSpec, Suite
 
-_NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp", ".ptx", ".cubin", ".so")
+NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp", ".ptx", ".cubin", ".so")
 _LIBRARY = "fused_mqa"
 
 
 def code_sources(suite: Suite) -> dict[str, str]:
     """By the name that a user knows each under. Our own kernels share one entry."""
-    specs = [suite.kernel(name) for name in sorted({name for workload in suite.workloads for name in workload.kernels})]
-    files: dict[Path, str] = {}
-    for spec in specs:
-        home = suite.home_of(spec).resolve()
-        for target in filter(None, (spec.call, spec.prepare)):
-            place = target.rpartition(":")[0]
-            if place.endswith(".py"):
-                path = (home / Path(place).expanduser()).resolve()
-                _follow(path, os.path.relpath(path, home), [path.parent], home, files)
-            else:
-                for path, name in _module_files(place, [home, Path.cwd()], home, installed=True):
-                    _follow(path, name, [home, Path.cwd()], home, files)
-    sources = {name: _digest([path]) for path, name in files.items() if path.is_file()}
-    if any(not spec.is_peer for spec in specs):
+    sources = {name: _digest([path]) for path, name in code_files(suite).items() if path.is_file()}
+    if any(not spec.is_peer for spec in _specs(suite)):
         sources[_LIBRARY] = _digest(
             [path for each in _package_folders(_LIBRARY) for path in sorted(each.rglob("*.py"))]
         )
@@ -43,8 +33,38 @@ def code_sources(suite: Suite) -> dict[str, str]:
 
 
 def input_sources(suite: Suite) -> dict[str, str]:
-    paths = {name: suite.resolve(name) for case in suite.cases if (name := case.input_file)}
-    return {name: _digest([path]) for name, path in paths.items() if os.path.isfile(path)}
+    return {name: _digest([path]) for name, path in input_files(suite).items() if os.path.isfile(path)}
+
+
+def code_files(suite: Suite) -> dict[Path, str]:
+    """Those of the user's functions, each with its name."""
+    files: dict[Path, str] = {}
+    for spec in _specs(suite):
+        home = suite.home_of(spec).resolve()
+        for target in filter(None, (spec.call, spec.prepare)):
+            place = target.rpartition(":")[0]
+            if place.endswith(".py"):
+                path = (home / Path(place).expanduser()).resolve()
+                _follow(path, os.path.relpath(path, home), [path.parent], home, files)
+            else:
+                for path, name in _module_files(place, [home, Path.cwd()], home, installed=True):
+                    _follow(path, name, [home, Path.cwd()], home, files)
+    return files
+
+
+def input_files(suite: Suite) -> dict[str, Path]:
+    return {name: suite.resolve(name) for case in suite.cases if (name := case.input_file)}
+
+
+def git_commit() -> str | None:
+    """That of the working folder, which holds the code under test; `-dirty` marks uncommitted changes."""
+    with suppress(FabenchError):
+        return working_tree(Path.cwd()).commit
+    return None
+
+
+def _specs(suite: Suite) -> list[KernelSpec]:
+    return [suite.kernel(name) for name in sorted({name for workload in suite.workloads for name in workload.kernels})]
 
 
 def _follow(path: Path, name: str, roots: list[Path], home: Path, files: dict[Path, str]) -> None:
@@ -69,7 +89,7 @@ def _follow(path: Path, name: str, roots: list[Path], home: Path, files: dict[Pa
                 folder = path.parent.joinpath(*[".."] * (level - 1)).resolve()
                 inner = (each for alias in names for each in _files(f"{module or ''}.{alias.name}", folder))
                 found = [(each, os.path.normpath(start / each.relative_to(folder))) for each in inner]
-            case ast.Constant(str(text)) if text.endswith(_NATIVE_SUFFIXES) and os.path.isfile(path.parent / text):
+            case ast.Constant(str(text)) if text.endswith(NATIVE_SUFFIXES) and os.path.isfile(path.parent / text):
                 found = [(path.parent / text, os.path.normpath(Path(name).parent / text))]
         for other, other_name in found:
             _follow(other, other_name, roots, home, files)

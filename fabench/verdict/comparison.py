@@ -7,7 +7,7 @@ from typing import Literal
 
 from fabench.errors import Exit
 from fabench.results import FAILING_STATUSES, Estimate, Record, Run, median, paired_speedup
-from fabench.verdict.differences import differences, mixed_pacings, paired, same_card, same_gpu
+from fabench.verdict.differences import card_of, differences, mixed_pacings, on_one_card, paired, same_gpu
 from fabench.verdict.gates import stored_speedup
 from fabench.verdict.wording import count, crosses_precisions, status_of
 
@@ -157,14 +157,19 @@ def _speed_changes(old: Run, new: Run, before: Record, after: Record, tolerance:
         was, now = _speedup(old, before, baseline), _speedup(new, after, baseline)
         if was and now:
             if baseline != after.kernel:
-                cost = _ratio(was, now, 0 if old.environment.card == new.environment.card else _BETWEEN_CARDS)
+                cost = _ratio(was, now, 0 if card_of(old, before) == card_of(new, after) else _BETWEEN_CARDS)
                 crosses = crosses_precisions(after, new.record(after.case_id, baseline))
                 outcome = _outcome(cost, tolerance)
                 yield Change(after, "speedup", outcome, was.value, now.value, cost, f"over {baseline}", crosses)
             break
     else:
         yield Change(after, "speedup", "unsure", note="no baseline ran it in both runs")
-    if same_card(old, new) and before.timing == after.timing and before.samples_us and after.samples_us:
+    if (
+        on_one_card(old, new, before, after)
+        and before.timing == after.timing
+        and before.samples_us
+        and after.samples_us
+    ):
         was, now = median(before.samples_us), median(after.samples_us)
         cost = _ratio(now, was)
         yield Change(after, "latency_us", _outcome(cost, tolerance), was.value, now.value, cost)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fabench.results import Run
+from fabench.results import Record, Run
 from fabench.suite import Suite
 
 
@@ -15,6 +15,17 @@ def same_gpu(old: Run, new: Run) -> bool:
 def same_card(old: Run, new: Run) -> bool:
     """Whether their latencies can be compared: two cards of one model differ by more than a tolerance."""
     return same_gpu(old, new) and old.environment.card is not None and old.environment.card == new.environment.card
+
+
+def card_of(run: Run, record: Record) -> str | None:
+    """Records of earlier releases name none, and have the run's."""
+    return record.card or run.environment.card
+
+
+def on_one_card(old: Run, new: Run, before: Record, after: Record) -> bool:
+    """`same_card` for two records, since a run may have several cards."""
+    card = card_of(old, before)
+    return same_gpu(old, new) and card is not None and card == card_of(new, after)
 
 
 def paired(old: Run, new: Run) -> bool:
@@ -45,7 +56,11 @@ def differences(old: Run, new: Run) -> list[str]:
             "and latencies are not."
         )
     elif not same_card(old, new):
-        notices.append("The runs do not name the same card: speedups are judged, and latencies are not.")
+        twins = ((old.record(after.case_id, after.kernel), after) for after in new.records)
+        if any(before and on_one_card(old, new, before, after) for before, after in twins):
+            notices.append("Several cards measured: a latency is judged only where its case met the same card again.")
+        else:
+            notices.append("The runs do not name the same card: speedups are judged, and latencies are not.")
     old_workloads = {workload.name: workload for workload in old.suite.workloads}
     shared = [(old_workloads[w.name], w) for w in new.suite.workloads if w.name in old_workloads]
     kernels = old.suite.kernels.keys() & new.suite.kernels.keys()

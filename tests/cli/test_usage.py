@@ -19,6 +19,8 @@ from fabench.suite import load_suite
         ("sweep smoke --only 1G", "is in no case id"),
         ("sweep smoke --baseline fa4", "unknown kernel 'fa4'"),
         ("sweep smoke --device tpu", "cpu, cuda or cuda:N"),
+        ("sweep smoke --device cuda:0,cpu", "cannot share a run"),
+        ("sweep smoke --device cuda,cuda:0", "two workers on one GPU"),
         ("sweep smoke --against gone", "gone is not a run"),
         ("sweep smoke --speed-tolerance 0.1", "need --against"),
         ("compare a b --speed-tolerance 3", "0.03 or 3%"),

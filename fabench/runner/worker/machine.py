@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import json
 import platform
-import subprocess
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from fabench import ncu
 from fabench.check.peaks import peak_tflops
 from fabench.measure.telemetry import Nvml
 from fabench.results import Environment
+from fabench.runner.sources import git_commit
 
 
 def open_nvml(device: torch.device) -> Nvml:
@@ -37,7 +37,7 @@ def describe_machine(device: torch.device, nvml: Nvml) -> Environment:
     return Environment(
         versions={name: str(version) for name, version in versions.items() if version},
         fa3_source=fa3_source,
-        git_commit=_git_commit(),
+        git_commit=git_commit(),
         **(_gpu(device, nvml) if device.type == "cuda" else {"device": "cpu"}),
     )
 
@@ -83,17 +83,3 @@ def _fa3_origin() -> tuple[str | None, str | None]:
             commit = json.loads(package.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
             return package.version, f"{package.name} {package.version}" + (f" at {commit}" if commit else "")
     return None, f"{spec.origin or spec.name}, of no installed package"
-
-
-def _git_commit() -> str | None:
-    """That of the working folder, which holds the code under test; `-dirty` marks uncommitted changes."""
-    commit = _git("rev-parse", "--verify", "HEAD")
-    return commit and commit + ("-dirty" if _git("status", "--porcelain", "--untracked-files=no") else "")
-
-
-def _git(*arguments: str) -> str | None:
-    try:
-        result = subprocess.run(["git", "--no-optional-locks", *arguments], capture_output=True, text=True, timeout=10)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return result.stdout.strip() or None

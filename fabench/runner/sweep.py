@@ -1,0 +1,63 @@
+"""The sweep loop, whatever spreads its cases over devices: compile, measure, profile. It alone writes the run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from fabench.measure.rounds import Pace
+from fabench.results import Environment, Profile, Record, RunWriter
+from fabench.runner.progress import SweepProgress
+from fabench.suite import Case, Suite
+
+
+class Executor(ABC):
+    """Once made, it has checked its devices against the suite, and knows their `environment`."""
+
+    environment: Environment
+    _suite: Suite
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def settings(self) -> dict[str, str | int | float | bool]:
+        """How times are taken, for run.json."""
+        return Pace.on(self.environment.device, self._suite.budget_s, self._suite.slice_s, self._suite.pacing).settings
+
+    @property
+    @abstractmethod
+    def sources(self) -> dict[str, str]:
+        """What is measured, for run.json."""
+
+    def sweep(self, writer: RunWriter) -> None:
+        """Measures and profiles whatever the run still lacks, storing each case as it ends."""
+        cases = writer.run().pending_cases()
+        with SweepProgress(len(cases)) as progress:
+            self.compile(cases, progress)
+            for records in self.measure_all(cases, progress):
+                progress.end(writer.add_case(records))
+            if records := writer.run().pending_profiles():
+                with progress.stage(f"profiling {len(records)} calls"):
+                    for profile in self.profile(records):
+                        writer.add_profile(profile)
+                        progress.profiled(profile)
+            self.close()
+
+    @abstractmethod
+    def compile(self, cases: Sequence[Case], progress: SweepProgress) -> None:
+        """Fills Triton's cache, and is over before anything is timed."""
+
+    @abstractmethod
+    def measure_all(self, cases: Sequence[Case], progress: SweepProgress) -> Iterator[list[Record]]:
+        """The records of each case, all from one device, in the order in which the cases end."""
+
+    @abstractmethod
+    def profile(self, records: Sequence[Record]) -> Iterator[Profile]:
+        """One profile for each record, good or failed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends every process. May be called again."""
