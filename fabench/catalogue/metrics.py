@@ -62,7 +62,7 @@ FIGURES = {
         Metric("sram_bandwidth_pct", "percent", "profile", "higher"),
         Metric("tensor_pct", "percent", "profile", "higher", "tensor%", Room.WIDE, "compute"),
         Metric("bank_conflict_pct", "percent", "profile", title="conflicts%", room=Room.PAGE),
-        Metric("eager_us", "us", "eager", title="eager", room=Room.PAGE),
+        Metric("eager_us", "us", "eager"),
         Metric("gpu_util_pct", "percent", "eager", "higher"),
         Metric("first_token_ms", "ms", "model"),
         Metric("token_ms", "ms", "model", title="per token"),

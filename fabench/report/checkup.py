@@ -111,7 +111,8 @@ class CheckupReport:
         items = [f"Smallest case: {failure.case.case_id.rpartition('/')[2]}", f"What: {failure.reason}"]
         return Section(
             f"{failure.status.upper()}: {feature.op}, {feature.kind}",
-            items=[*items, f"Again: {self._reproduce(failure)}"],
+            items=items,
+            command=f"Again: {self._reproduce(failure)}",
         )
 
     def _reproduce(self, finding: Finding) -> str:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fabench.report.document import Cell, Column, Document, Room, Section, Table, shortened
-from fabench.report.figures import CaseNames, figure_cell
-from fabench.report.run_sections import CROSSES_NOTE, describe_run
+from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell
+from fabench.report.run_sections import describe_run
 from fabench.results import Estimate, Record, average
 from fabench.verdict import Change, Comparison
 from fabench.verdict.comparison import PAIRED_FLOOR_US

@@ -37,6 +37,14 @@ class Table:
         ]
         return Table([self.columns[index] for index in kept], [[row[index] for index in kept] for row in self.rows])
 
+    def short_columns(self) -> list[int]:
+        """Those that hold figures or names, which a page keeps on one line."""
+        return [
+            index
+            for index, column in enumerate(self.columns)
+            if column.numeric or all(len(row[index].text) <= 24 for row in self.rows)
+        ]
+
     def grouped_rows(self) -> list[list[Cell]]:
         return [
             [
@@ -51,6 +59,7 @@ class Plot(NamedTuple):
     name: str  # of its file; never the user's text
     title: str
     png: bytes
+    leads: bool = False  # it stands with the summary, and is not folded away
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,12 @@ class Section:
     items: Sequence[str] = ()
     plots: Sequence[Plot] = ()
     footnotes: Sequence[str] = ()
-    folded: bool = False  # in Markdown, where a pull request has little room
+    folded: bool = False  # on a page, it shows its title alone until the reader opens it
+    command: str = ""  # a last item, which a terminal leaves on one line to be copied
+
+    @property
+    def listed(self) -> list[str]:
+        return [*self.items, self.command] if self.command else list(self.items)
 
     def __bool__(self) -> bool:
         return bool((self.table and self.table.rows) or self.items or self.plots)

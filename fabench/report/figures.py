@@ -11,6 +11,7 @@ from fabench.suite import CASE_KEYS, Case, format_length, format_value
 from fabench.suite.case import DEFAULT_OUTLIER_SHARE
 from fabench.verdict.wording import CROSSES_MARK, four_digits
 
+CROSSES_NOTE = f"{CROSSES_MARK} Crosses precisions: the two kernels do not compute in the same one."
 _DEFAULTS = {key: field.default for key, field in Case.model_fields.items()}
 
 

@@ -11,6 +11,7 @@ from fabench.report.junit import comparison_checks, render_junit, verdict_checks
 from fabench.report.markdown import render_markdown
 from fabench.report.page import render_html
 from fabench.report.plots import draw_plots
+from fabench.report.verdict_sections import gates_section, remark_sections
 from fabench.results import Run, write_file, writing
 from fabench.results.ownership import check_replaceable, free_path, own_plots
 from fabench.verdict import Comparison, Verdict
@@ -24,23 +25,33 @@ def write_reports(
     plots = _make_room(draw_plots(run, history), folder)
     document = run_sections.run_document(run, verdict)
     checks = list(verdict_checks(verdict))
+    changes: list[Section] = []
     if comparison:
         against = comparison_document(comparison)
+        regressions, *changes = against.sections
         document = replace(
             document,
             headlines=[*document.headlines, *against.headlines],
             notices=[*document.notices, *against.notices],
-            sections=[*document.sections, *against.sections],
+            sections=[*document.sections, regressions],
         )
         checks += comparison_checks(comparison)
-    details = [
+    results = run_sections.result_sections(run)
+    sections = [
+        *document.sections,
         run_sections.summary_section(run),
-        Section("Plots", plots=plots, folded=True),
-        *run_sections.result_sections(run),
+        Section("Speedup", plots=[plot for plot in plots if plot.leads]),
+        *(section for section in results if not section.folded),
+        run_sections.losses_section(run),
+        *remark_sections(verdict),
+        *(replace(section, folded=True) for section in changes),
+        gates_section(verdict),
+        Section("More plots", plots=[plot for plot in plots if not plot.leads], folded=True),
+        *(section for section in results if section.folded),
         run_sections.environment_section(run),
     ]
     # The pages come first, since a plot that they do not list would count as the user's.
-    _write_pages(replace(document, sections=[*document.sections, *details]), folder, "report")
+    _write_pages(replace(document, sections=sections), folder, "report")
     write_file(folder / "junit.xml", render_junit(run.suite.name, checks))
     for plot in plots:
         write_file(_path(plot, folder), plot.png)

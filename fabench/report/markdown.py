@@ -47,8 +47,8 @@ def _blocks(section: Section, most_rows: int, full_report: str) -> Iterator[str]
         ]
         yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
     if section.items:
-        yield "\n".join(f"- {_escape(item)}" for item in section.items[:most_rows])
-    if (more := len(section.table.rows if section.table else section.items) - most_rows) > 0:
+        yield "\n".join(f"- {_escape(item)}" for item in section.listed[:most_rows])
+    if (more := len(section.table.rows if section.table else section.listed) - most_rows) > 0:
         yield f"{more:,} more in {full_report}."
     for plot in section.plots:
         yield f"![{_escape(plot.title)}](plots/{plot.name}.png)"

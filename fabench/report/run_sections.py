@@ -1,79 +1,37 @@
-"""What a report says about a run."""
+"""What a report says about a run's figures."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from fabench.catalogue import FIGURES, Operation
-from fabench.report.document import Cell, Column, Document, Room, Section, Table, Tone, shortened
-from fabench.report.figures import CaseNames, figure_cell, interval_cell
+from fabench.report.document import Cell, Column, Document, Room, Section, Table
+from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell, interval_cell
+from fabench.report.verdict_sections import failure_sections, headline
 from fabench.results import FAILING_STATUSES, Record, Run, average
 from fabench.suite import Workload
-from fabench.verdict import GateResult, Verdict
-from fabench.verdict.gates import stored_speedup
-from fabench.verdict.wording import CROSSES_MARK, count, crosses_precisions, status_of
-
-CROSSES_NOTE = f"{CROSSES_MARK} Crosses precisions: the two kernels do not compute in the same one."
-_TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "skipped": "doubt"}
+from fabench.verdict import Verdict
+from fabench.verdict.advice import throttling
+from fabench.verdict.gates import geomean, stored_speedup
+from fabench.verdict.limits import waits_for_python
+from fabench.verdict.losses import worst_cases
+from fabench.verdict.wording import count, crosses_precisions
 
 
 def run_document(run: Run, verdict: Verdict) -> Document:
-    """The verdict, with which every report begins."""
-    sections = verdict_sections(verdict)
+    """The verdict and what failed, with which every report begins."""
+    sections = failure_sections(verdict)
     return Document(f"fabench: {run.suite.name}", describe_run(run), [headline(verdict)], verdict.notices, sections)
 
 
 def describe_run(run: Run) -> str:
     commit = run.environment.git_commit
-    parts = [run.environment.gpu or "CPU", f"{run.info.created:%Y-%m-%d %H:%M %Z}"]
+    devices = {record.card or record.device for record in run.records} - {None}
+    machine = run.environment.gpu or "CPU"
+    parts = [f"{len(devices)} x {machine}" if len(devices) > 1 else machine, f"{run.info.created:%Y-%m-%d %H:%M %Z}"]
     parts += [f"commit {commit[:12]}{' with changes' * commit.endswith('-dirty')}" if commit else ""]
     if not all(case.operation.whole_model for case in run.cases):
         parts.append(f"{run.suite.pacing} pacing")
     return ", ".join(filter(None, parts))
-
-
-def headline(verdict: Verdict) -> Cell:
-    return Cell(verdict.headline, tone="good" if verdict.passed else "bad")
-
-
-def verdict_sections(verdict: Verdict) -> list[Section]:
-    advice = [f"{piece.finding} {piece.next_step}" for piece in verdict.advice]
-    return [
-        _gates(verdict.gates),
-        Section("Failed records", items=_by_reason(verdict.faults)),
-        Section("Not measured", items=_by_reason(verdict.absent)),
-        Section("Advice", items=advice),
-    ]
-
-
-def _gates(results: Sequence[GateResult]) -> Section:
-    columns = [Column("result"), Column("gate"), Column("figure", True), Column("95% interval", True, Room.WIDE)]
-    rows = [
-        [
-            Cell(
-                ("FAILED" if result.outcome == "failed" else result.outcome) + (" (close)" if result.close else ""),
-                tone=_TONES[result.outcome],
-            ),
-            Cell(result.name),
-            Cell(result.figure, result.estimate.value if result.estimate else None),
-            interval_cell(result.estimate),
-            Cell(shortened(result.detail, 500)),
-        ]
-        for result in sorted(results, key=lambda result: result.outcome != "failed")
-    ]
-    footnotes = [CROSSES_NOTE] if any(result.crosses_precisions and result.estimate for result in results) else []
-    if any(result.close for result in results):
-        footnotes.append("Close: a 95% interval holds the threshold. The median decides.")
-    return Section("Gates", table=Table([*columns, Column("on")], rows), footnotes=footnotes)
-
-
-def _by_reason(records: Sequence[Record]) -> list[str]:
-    groups = defaultdict(list)
-    for record in records:
-        groups[record.kernel, shortened(status_of(record), 500)].append(record.case_id)
-    return [
-        f"{kernel} on {cases[0]}{' and ' + count(len(cases) - 1, 'other case') if cases[1:] else ''}: {status}"
-        for (kernel, status), cases in groups.items()
-    ]
 
 
 def crosses_baseline(run: Run, record: Record) -> bool:
@@ -114,7 +72,8 @@ def _speed_title(run: Run, title: str) -> str:
 def summary_section(run: Run) -> Section:
     columns = [Column("workload", groups=True), Column("kernel"), Column("over"), Column("cases", True)]
     columns += [Column("speedup", True), Column("95% interval", True, Room.WIDE)]
-    columns += [Column(title, True) for title in ("least", "most", "worst error")]
+    columns += [Column("least", True), Column("most", True), Column("from Python", True, Room.WIDE)]
+    columns.append(Column("worst error", True))
     rows = []
     for workload, records in by_workload(run):
         for kernel in workload.kernels[1:]:
@@ -126,10 +85,46 @@ def summary_section(run: Run) -> Section:
                 mean, values = average(speedups, geometric=True), [speedup.value for speedup in speedups]
                 row += [figure_cell("speedup", mean.value, crosses), interval_cell(mean)]
                 row += [figure_cell("speedup", pick(values), crosses) for pick in (min, max)]
+                row.append(figure_cell("speedup", _eager_speedup(run, timed), crosses))
                 rows.append([*row, figure_cell("rel_error", max(errors, default=None))])
     caption = "Geometric mean of the speedups over each workload's baseline, and the largest relative error."
-    footnotes = speed_footnotes(run, run.records)
+    footnotes = speed_footnotes(run, run.records) + _python_footnotes(run.records)
     return Section(_speed_title(run, "Summary"), caption, Table(columns, rows), footnotes=footnotes)
+
+
+def _eager_speedup(run: Run, records: Sequence[Record]) -> float | None:
+    """The geometric mean for calls from a Python loop, if Python is the limit of any."""
+    pairs = [(record, base) for record in records if (base := run.record(record.case_id, record.baseline))]
+    ratios = [base.eager_us / record.eager_us for record, base in pairs if base.eager_us and record.eager_us]
+    limited = any(waits_for_python(record) for pair in pairs for record in pair)
+    return geomean(ratios) if limited and len(ratios) == len(records) else None
+
+
+def _python_footnotes(records: Sequence[Record]) -> list[str]:
+    if not (cases := {record.case_id for record in records if waits_for_python(record)}):
+        return []
+    return [f"Without a CUDA graph, Python is the limit on {count(len(cases), 'case')}; see 'from Python'."]
+
+
+def losses_section(run: Run) -> Section:
+    names = CaseNames(run.suite.cases)
+    profile = {"tensor_pct": "tensor%", "hbm_pct": "HBM%", "bank_conflict_pct": "conflicts%"}
+    columns = [Column("kernel"), Column("case"), Column("speedup", True), Column("95% interval", True, Room.WIDE)]
+    columns += [Column("over"), Column("likely reason")]
+    columns += [Column(f"{title} (baseline's)", True, Room.WIDE) for title in profile.values()]
+    rows, losses = [], worst_cases(run)
+    for record, baseline, reason in losses:
+        row = [Cell(record.kernel), Cell(names.label(record.case))]
+        row.append(figure_cell("speedup", record.speedup, crosses_precisions(record, baseline)))
+        row += [interval_cell(stored_speedup(record)), Cell(baseline.kernel), Cell(reason)]
+        for metric in profile:
+            own, theirs = (figure_cell(metric, getattr(each, metric)) for each in (record, baseline))
+            row.append(Cell(f"{own.text} ({theirs.text})", own.value) if own.text and theirs.text else own)
+        rows.append(row)
+    caption = f"Each kernel's least speedup in each op. {names.caption}"
+    footnotes = [CROSSES_NOTE] if any(crosses_precisions(loss.record, loss.baseline) for loss in losses) else []
+    title = _speed_title(run, "Where each kernel loses most")
+    return Section(title, caption, Table(columns, rows), footnotes=footnotes, folded=True)
 
 
 def result_sections(run: Run) -> list[Section]:
@@ -151,12 +146,14 @@ def _results(run: Run, workload: Workload, records: Sequence[Record]) -> Section
     figures = _figures(operations)
     latency = "first token" if any(op.whole_model for op in operations) else "latency"
     columns = [
-        *(Column("case", groups=True), Column("kernel"), Column(latency, True), Column("speedup", True)),
-        Column("95% interval", True, Room.WIDE),
+        *(Column("case", groups=True), Column("kernel"), Column(latency, True), Column("from Python", True)),
+        *(Column("speedup", True), Column("95% interval", True, Room.WIDE)),
         *(Column(title, True, room) for title, room in figures.values()),
-        Column("what ran", needs=Room.PAGE),
+        *(Column("what ran", needs=Room.PAGE), Column("device", needs=Room.PAGE)),
     ]
     rows = []
+    limited = {record.case_id for record in records if waits_for_python(record)}
+    several = len({record.device for record in run.records}) > 1
     for record in records:
         row = [Cell(names.name(record.case), record.case.kv_len), Cell(record.kernel)]
         if record.status != "ok":
@@ -166,11 +163,15 @@ def _results(run: Run, workload: Workload, records: Sequence[Record]) -> Section
         else:
             speedup = figure_cell("speedup", record.speedup, crosses_baseline(run, record))
             row += [figure_cell("latency_us", record.latency_us), speedup, interval_cell(stored_speedup(record))]
+        row.insert(3, figure_cell("eager_us", record.eager_us if record.case_id in limited else None))
         row += [figure_cell(metric, getattr(record, metric)) for metric in figures]
-        rows.append([*row, Cell(record.config or record.path or "")])
+        rows.append([*row, Cell(record.config or record.path or ""), Cell((record.device or "") * several)])
     caption = f"{names.caption} Baseline: {workload.baseline}."
     title = _speed_title(run, f"Results: {workload.name}")
-    return Section(title, caption, Table(columns, rows), footnotes=speed_footnotes(run, records), folded=True)
+    footnotes = speed_footnotes(run, records) + _python_footnotes(records)
+    # The summary has no row for a baseline alone, and no column for a model's figures.
+    folded = len(workload.kernels) > 1 and not any(op.whole_model for op in operations)
+    return Section(title, caption, Table(columns, rows), footnotes=footnotes, folded=folded)
 
 
 def environment_section(run: Run) -> Section:
@@ -182,4 +183,5 @@ def environment_section(run: Run) -> Section:
         for name, value in facts.items()
         if value is not None
     ]
-    return Section("Environment", table=Table([Column("name"), Column("value")], rows), folded=True)
+    caption = throttling([record for record in run.records if record.throttle_reasons], run.records)
+    return Section("Environment", caption, Table([Column("name"), Column("value")], rows), folded=True)

@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rich import box
 from rich.console import Console
-from rich.table import Table as Grid
 from rich.text import Text
 
 from fabench.ncu import Report, summarise
@@ -14,37 +12,44 @@ from fabench.report import run_sections
 from fabench.report.comparison_sections import comparison_document
 from fabench.report.document import Cell, Column, Document, Room, Section, Table, printable, shortened
 from fabench.report.figures import figure_cell
+from fabench.report.grid import MOST_ROWS, STYLES, grid_of
+from fabench.report.verdict_sections import failure_sections, gates_section, headline, remark_sections, verdict_sections
+from fabench.report.wrapping import fill
 from fabench.results import Run
 from fabench.verdict import Comparison, Verdict
 
-_STYLES = {"good": "green", "bad": "bold red", "doubt": "yellow", "plain": ""}
 _WIDE_COLUMNS = 110
-# Laying out a table takes about a millisecond a row, and nobody reads thousands.
-_MOST_ROWS = 300
 
 
 def print_run(run: Run, verdict: Verdict, console: Console) -> None:
-    """The verdict comes last, where the eye rests on a terminal."""
-    results = [replace(section, footnotes=()) for section in run_sections.result_sections(run)]
-    console.print(_text(f"{run.suite.name}: {run_sections.describe_run(run)}", "bold"))
-    _print_sections([*results, run_sections.summary_section(run)], console)
-    print_verdict(verdict, console)
+    """The answer comes last, where the eye rests on a terminal. Gates that clearly pass are only counted."""
+    tables = [*run_sections.result_sections(run), run_sections.losses_section(run)]
+    _print(f"{run.suite.name}: {run_sections.describe_run(run)}", console, "bold")
+    sections = [
+        *(replace(section, footnotes=()) for section in tables),
+        *remark_sections(verdict),
+        gates_section(verdict, doubtful_only=True),
+        run_sections.summary_section(run),
+        *failure_sections(verdict),
+    ]
+    _print_sections(sections, console)
+    _print_ending(verdict.notices, [headline(verdict)], console)
 
 
 def print_verdict(verdict: Verdict, console: Console) -> None:
-    _print_sections(run_sections.verdict_sections(verdict), console)
-    _print_ending(verdict.notices, [run_sections.headline(verdict)], console)
+    _print_sections(verdict_sections(verdict), console)
+    _print_ending(verdict.notices, [headline(verdict)], console)
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
     document = comparison_document(comparison)
-    console.print(_text(document.subtitle))
+    _print(document.subtitle, console)
     _print_sections(document.sections[::-1], console)
     _print_ending(document.notices, document.headlines, console)
 
 
 def print_document(document: Document, console: Console) -> None:
-    console.print(_text(f"{document.title}: {document.subtitle}", "bold"), soft_wrap=True)
+    _print(f"{document.title}: {document.subtitle}", console, "bold")
     _print_sections(document.sections, console)
     _print_ending(document.notices, document.headlines, console)
 
@@ -75,40 +80,32 @@ def print_launches(report: Report, console: Console) -> None:
 def _print_ending(notices: Sequence[str], headlines: Sequence[Cell], console: Console) -> None:
     console.print()
     for notice in notices:
-        console.print(_text(notice, _STYLES["doubt"]), soft_wrap=True)
-    for headline in headlines:
-        console.print(_text(headline.text, f"bold {_STYLES[headline.tone]}"), soft_wrap=True)
+        _print(notice, console, STYLES["doubt"])
+    for line in headlines:
+        _print(line.text, console, f"bold {STYLES[line.tone]}")
 
 
 def _print_sections(sections: Iterable[Section], console: Console) -> None:
     for section in filter(None, sections):
         console.print()
-        console.print(_text(section.title, "bold"))
+        _print(section.title, console, "bold")
         if section.caption:
-            console.print(_text(section.caption))
+            _print(section.caption, console)
         if section.table:
-            console.print(_grid(section.table.fitted(Room.WIDE if console.width >= _WIDE_COLUMNS else Room.NARROW)))
-        for item in section.items[:_MOST_ROWS]:
-            console.print(_text(f"- {item}"), soft_wrap=True)
-        if (more := len(section.table.rows if section.table else section.items) - _MOST_ROWS) > 0:
-            console.print(_text(f"... and {more:,} more"))
+            table = section.table.fitted(Room.WIDE if console.width >= _WIDE_COLUMNS else Room.NARROW)
+            grid, left_out = grid_of(table, console.width)
+            console.print(grid)
+            if left_out:
+                _print(f"A wider terminal also shows: {', '.join(left_out)}.", console, "dim")
+        for item in section.items[:MOST_ROWS]:
+            _print(item, console, bullet="- ")
+        if section.command:
+            console.print(Text(f"- {printable(section.command)}"), soft_wrap=True)
+        if (more := len(section.table.rows if section.table else section.items) - MOST_ROWS) > 0:
+            _print(f"... and {more:,} more", console)
         for footnote in section.footnotes:
-            console.print(_text(footnote, "dim"), soft_wrap=True)
+            _print(footnote, console, "dim")
 
 
-def _grid(table: Table) -> Grid:
-    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0))
-    rows = table.grouped_rows()[:_MOST_ROWS]
-    for index, column in enumerate(table.columns):
-        # Short columns stay whole, and leave the wrapping to those that hold sentences or long names.
-        short = column.numeric or all(len(row[index].text) <= 14 for row in rows)
-        grid.add_column(
-            _text(column.title), justify="right" if column.numeric else "left", no_wrap=short, overflow="fold"
-        )
-    for row in rows:
-        grid.add_row(*(_text(cell.text, _STYLES[cell.tone]) for cell in row))
-    return grid
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style=style)
+def _print(text: str, console: Console, style: str = "", bullet: str = "") -> None:
+    console.print(Text(fill(printable(text), console, bullet), style=style), soft_wrap=True)

@@ -2,6 +2,7 @@
 
 from fabench.results.files import write_file, writing
 from fabench.results.info import FORMAT_VERSION, Environment, RunInfo
+from fabench.results.intervals import estimate_of
 from fabench.results.merge import merge_runs
 from fabench.results.reader import read_run
 from fabench.results.record import (
@@ -34,6 +35,7 @@ __all__ = [
     "RunWriter",
     "Status",
     "average",
+    "estimate_of",
     "median",
     "merge_runs",
     "paired_speedup",

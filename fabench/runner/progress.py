@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from fabench.report.wrapping import fill
 from fabench.results import FAILING_STATUSES, Profile, Record
 from fabench.suite import Case
 
@@ -92,7 +93,10 @@ class SweepProgress:
         return f"{len(self._began)} running: {oldest}" if len(self._began) > 1 else oldest
 
     def _say(self, line: str) -> None:
-        self._bar.console.print(line, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        console = self._bar.console
+        console.print(
+            fill(line, console) if self._live else line, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
 
 
 def _outcome(record: Record) -> str:

@@ -1,4 +1,4 @@
-"""What the figures suggest doing next. Each piece gives its number; none changes the exit code."""
+"""What the figures suggest doing next, where doing it could help. Each piece gives its number; none fails a run."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from fabench.results import Record, Run
 from fabench.suite import ERROR_METRICS, SPEEDUP_METRICS
 from fabench.verdict.gates import GateResult
+from fabench.verdict.limits import BANK_CONFLICT_PCT, at_hbm_peak, at_tensor_peak, is_ahead, waits_for_python
 from fabench.verdict.wording import count, is_8_bit
 
 SRAM_LOW_PCT = 75
 SRAM_VERY_LOW_PCT = 60
 PREFILL_HBM_PCT = 50
 GPU_UTIL_PCT = 70
-_MEMORY_BOUND_PCT = 80
-_TENSOR_BOUND_PCT = 80
-_BANK_CONFLICT_PCT = 10
+_REREADING = 1.2  # bytes counted over bytes that must move
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,25 @@ class _Rule:
     finding: str
     applies: Callable[[Record, float], bool]
     next_step: str
+    settings: str = ""  # of our kernels, that take this step
     worst: Callable[..., Record] = min
+
+
+def _sram_could_help(record: Record) -> bool:
+    """A decode streams each key once, so it needs just enough buffers to keep HBM busy."""
+    if at_hbm_peak(record) or at_tensor_peak(record):
+        return False
+    return not (record.case.operation.bound == "memory" and is_ahead(record))
+
+
+def _rereads(record: Record) -> bool:
+    """Otherwise the case is just too short to be bound by compute."""
+    counted, needed = record.hbm_gbps, record.effective_gbps
+    return record.case.operation.bound == "compute" and not (counted and needed and counted < _REREADING * needed)
+
+
+def _graph_could_help(record: Record) -> bool:
+    return record.timing != "eager" and (record.eager_us is None or waits_for_python(record))
 
 
 _RULES = (
@@ -40,33 +57,33 @@ _RULES = (
         "sram-very-low",
         "sram_pct",
         f"SRAM occupancy is under {SRAM_VERY_LOW_PCT}%",
-        lambda _, value: value < SRAM_VERY_LOW_PCT,
-        "Much of the shared memory is idle. Try larger tiles (block_k, then block_q) as a variant under `kernels:`, "
-        "and keep them if the latency falls.",
+        lambda record, value: value < SRAM_VERY_LOW_PCT and _sram_could_help(record),
+        "Much of the shared memory is idle. Try larger tiles{} as a variant, and keep them if the latency falls.",
+        "block_k, then block_q",
     ),
     _Rule(
         "sram-low",
         "sram_pct",
         f"SRAM occupancy is under {SRAM_LOW_PCT}%",
-        lambda _, value: SRAM_VERY_LOW_PCT <= value < SRAM_LOW_PCT,
-        "There may be room for another K/V stage. Raise `prefetch` by one, and keep it if the latency falls.",
+        lambda record, value: SRAM_VERY_LOW_PCT <= value < SRAM_LOW_PCT and _sram_could_help(record),
+        "There may be room for another K/V stage{}. Keep it if the latency falls.",
+        "prefetch",
     ),
     _Rule(
         "hbm",
         "hbm_pct",
         f"prefill or backward uses over {PREFILL_HBM_PCT}% of the HBM peak",
-        lambda record, value: record.case.operation.bound == "compute" and value > PREFILL_HBM_PCT,
-        "If effective_gbps is far under hbm_gbps, K and V are read more than once: share them between the heads of a "
-        "group (pack_gqa) or raise block_q. If not, the case is too short to be bound by compute.",
+        lambda record, value: value > PREFILL_HBM_PCT and _rereads(record),
+        "K and V are read more than once. Share them between the heads of a group, or between more queries{}.",
+        "pack_gqa, block_q",
         max,
     ),
     _Rule(
         "gpu-utilisation",
         "gpu_util_pct",
         f"GPU utilisation from a Python loop is under {GPU_UTIL_PCT}%",
-        lambda _, value: value < GPU_UTIL_PCT,
-        "The GPU waits for the host: compare eager_us with latency_us. Capture the call in a CUDA graph, "
-        "or give it a larger batch.",
+        lambda record, value: value < GPU_UTIL_PCT and _graph_could_help(record),
+        "The GPU waits for Python. Capture the call in a CUDA graph, or give it a larger batch.",
     ),
 )
 
@@ -80,7 +97,7 @@ def advise(run: Run, gates: Sequence[GateResult]) -> list[Advice]:
 def _on_figures(run: Run) -> Iterator[Advice]:
     # The peers' tiles are not the user's to change.
     specs = map(run.suite.kernel, {record.kernel for record in run.records})
-    tunable = {spec.name for spec in specs if not spec.is_peer}
+    tunable = {spec.name: spec for spec in specs if not spec.is_peer}
     for rule in _RULES:
         by_kernel = defaultdict(list)
         for record in run.records:
@@ -91,59 +108,64 @@ def _on_figures(run: Run) -> Iterator[Advice]:
             worst = rule.worst(records, key=lambda record, rule=rule: getattr(record, rule.metric))
             figure = f"{getattr(worst, rule.metric):.1f}% on {worst.case_id}"
             finding = f"{kernel}: {rule.finding} on {count(len(records), 'case')}; {figure}."
-            yield Advice(rule.topic, finding, rule.next_step)
+            yield Advice(rule.topic, finding, rule.next_step.format(f" ({rule.settings})" * tunable[kernel].is_own))
 
 
 def _on_throttling(records: Sequence[Record]) -> Iterator[Advice]:
-    throttled = [record for record in records if record.throttle_reasons]
+    """Dense work holds any GPU at its power limit, so that alone is nothing to mend."""
+    if finding := throttling([record for record in records if set(record.throttle_reasons) - {"power_cap"}], records):
+        step = "Check the GPU's cooling, supply and clock settings with `nvidia-smi -q -d PERFORMANCE`, and run again."
+        yield Advice("throttling", finding, step)
+
+
+def throttling(throttled: Sequence[Record], records: Sequence[Record]) -> str:
+    """A sentence on the `throttled` among `records`; empty if there are none."""
     if not throttled:
-        return
+        return ""
     reasons = sorted({reason for record in throttled for reason in record.throttle_reasons})
     finding = f"The GPU was throttled ({', '.join(reasons)}) on {len(throttled):,} of {count(len(records), 'record')}"
     if clocks := [record.sm_clock_mhz for record in throttled if record.sm_clock_mhz]:
         finding += f"; its SM clock fell to {min(clocks):,.0f} MHz"
-    if reasons == ["power_cap"]:
-        step = "Dense work holds a GPU at its power limit. Trust the paired speedups over latencies from another run."
-    else:
-        step = "Check the GPU's cooling, supply and clock settings with `nvidia-smi -q -d PERFORMANCE`, and run again."
-    yield Advice("throttling", f"{finding}.", step)
+    return f"{finding}."
 
 
 def _on_gate(run: Run, result: GateResult) -> Advice | None:
     gate, worst = result.gate, result.worst
     record = run.record(worst.case.case_id, gate.kernel) if worst else None
-    if record is None or result.estimate is None:
+    if record is None or result.estimate is None or (spec := run.suite.kernel(record.kernel)).is_peer:
         return None
     value = result.estimate.value
     finding = f"{result.name} fails at {result.figure}; the worst case is {record.case_id}."
     if gate.metric in SPEEDUP_METRICS and gate.min is not None and value < gate.min:
         rerun = "The interval holds the threshold, so first run it again on an idle GPU. " if result.close else ""
-        return Advice("speedup", finding, rerun + _step_for_speed(record))
-    if gate.metric in ERROR_METRICS and is_8_bit(record):
+        return Advice("speedup", finding, rerun + _step_for_speed(record, spec.is_own))
+    if gate.metric in ERROR_METRICS and is_8_bit(record) and spec.is_own:
         return Advice("fp8-error", finding, _step_for_error(record))
     return None
 
 
-def _step_for_speed(record: Record) -> str:
+def _step_for_speed(record: Record, is_own: bool) -> str:
     if record.timing == "wall":
         return "These are times on a CPU, and no speed result. Run the suite on a GPU."
-    if (record.effective_pct or 0) >= _MEMORY_BOUND_PCT:
+    if at_hbm_peak(record):
         return (
             f"It moves {record.effective_pct:.0f}% of the HBM peak, so only fewer bytes can help: "
-            "an 8-bit cache, or fewer KV heads."
+            f"{'fewer bits in the cache' if is_8_bit(record) else 'an 8-bit cache'}, or fewer KV heads."
         )
+    if record.case.operation.whole_model:
+        return "Sweep its attention alone, at these shapes, to see where the time goes."
     if record.case.operation.bound == "memory":
         share = f"It moves {record.effective_pct:.0f}% of the HBM peak. " if record.effective_pct else ""
-        return f"{share}Try other values of num_splits, so that every SM has keys to read."
-    if (record.bank_conflict_pct or 0) >= _BANK_CONFLICT_PCT:
+        return f"{share}Split the keys otherwise{' (num_splits)' * is_own}, so that every SM has some to read."
+    if (record.bank_conflict_pct or 0) >= BANK_CONFLICT_PCT:
         return (
             f"{record.bank_conflict_pct:.0f}% of its shared-memory wavefronts conflict. Swizzle or pad those buffers."
         )
     if record.tensor_pct is None:
         return "Profile that case (`profile: true`) to see whether the tensor pipe or the memory is the limit."
-    if record.tensor_pct >= _TENSOR_BOUND_PCT:
+    if at_tensor_peak(record):
         return f"The tensor pipe is {record.tensor_pct:.0f}% busy, so only less work can help: skip masked tiles."
-    return f"The tensor pipe is only {record.tensor_pct:.0f}% busy. Try other tiles, a deeper prefetch, or pingpong."
+    return f"The tensor pipe is only {record.tensor_pct:.0f}% busy. Try other tiles or a deeper pipeline."
 
 
 def _step_for_error(record: Record) -> str:

@@ -88,6 +88,23 @@ def test_the_verdict_comes_first(written):
         assert [text for text in page.texts if text][1] == "FAILED: 1 gate passed, 1 failed, 1 skipped"
 
 
+def test_only_what_failed_the_summary_and_the_speedup_plot_are_unfolded(written):
+    for text, page in ((written[1], rendered), (written[2].partition("<body>")[2], Page)):
+        opening, _, rest = text.partition("<details")
+        titles = [title for title in page(opening).texts if title in ("Failed gates", "Summary", "Speedup")]
+        assert titles == ["Failed gates", "Summary", "Speedup"]
+        assert len(page(opening).addresses) == 1 and "passed" not in page(opening).texts
+        assert {"Where each kernel loses most", "Advice", "Gates: 1 passed, 1 skipped"} <= set(page(rest).texts)
+        assert "<section" not in rest and "\n## " not in rest
+
+
+def test_under_strict_what_was_left_out_is_what_failed(tmp_path, no_plots):
+    run = make_run({"fused": timed(90), "cudnn": {"status": "unsupported"}}, GATES[2:])
+    reports.write_reports(run, judge(run, strict=True), tmp_path)
+    opening = (tmp_path / "report.md").read_text().partition("## Summary")[0]
+    assert "| skipped |" in opening and "cudnn on w/" in opening
+
+
 def test_precisions_and_preparation_are_marked(written):
     for page in (rendered(written[1]), Page(written[2])):
         assert {"1.11x", "2.00x†", "1.43x†", "2.000†"} <= set(page.texts)

@@ -1,4 +1,5 @@
 import io
+import re
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from rich.console import Console
 
 from fabench.ncu import read_report
 from fabench.report import terminal
+from fabench.results import Run, read_run
 from fabench.verdict import compare, judge
 from tests.verdict.runs import make_run, timed
 
@@ -28,6 +30,44 @@ def test_no_figure_is_cut_at_any_usual_width(width):
     assert ("81.0" in row) == (width == 120)
     assert not any("…" in line for line in lines)
     assert lines[-1] == "PASSED: no gates; 2 records unsupported"
+
+
+@pytest.mark.parametrize("function", [terminal.print_run, terminal.print_verdict])
+def test_in_80_columns_no_line_is_longer_and_no_word_is_broken(function, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    run = read_run(Path(__file__).parents[2] / "reports/h100")
+    harder = [
+        workload.model_copy(update={"gates": [gate.model_copy(update={"min": 1e9}) for gate in workload.gates]})
+        for workload in run.suite.workloads
+    ]
+    suite = run.suite.model_copy(update={"workloads": harder})
+    run = Run(run.info.model_copy(update={"suite": suite}), run.records, run.profiles.values())
+    arguments = (run, judge(run)) if function is terminal.print_run else (judge(run),)
+    narrow, wide = (printed(function, *arguments, width=width) for width in (80, 1000))
+    assert max(map(len, narrow.splitlines())) <= 80
+    assert "kv_len=8K," in narrow
+    assert set(re.findall(r"[\w=.-]+", narrow)) <= set(re.findall(r"[\w=.-]+", wide))
+
+
+def test_a_sweep_ends_on_the_summary_and_what_failed_and_only_counts_clear_passes():
+    run = make_run({"fused": timed(80)}, [{"metric": "speedup", "min": bound} for bound in (1.1, 1.25, 2)])
+    text = printed(terminal.print_run, run, judge(run))
+    assert text.index("speedup >= 1.25") < text.index("Summary") < text.index("FAILED w: fused speedup >= 2")
+    assert ">= 1.1" not in text and ">= 1.1" in printed(terminal.print_verdict, judge(run))
+
+
+def test_the_time_from_python_stands_beside_the_latency_where_python_is_the_limit():
+    run = make_run({"fused": lambda case: timed(50, eager_us=77 if case.kv_len == 4096 else 52)})
+    rows = [line.split() for line in printed(terminal.print_run, run, judge(run)).splitlines() if "50.0 us" in line]
+    assert [row[3] for row in rows] == ["77.0", "2.00x", "2.00x"]
+
+
+def test_a_table_too_wide_drops_its_last_figures_and_says_so():
+    figures = {"tflops": 1189, "hbm_pct": 12.3, "sram_pct": 97.5, "eager_us": 999}
+    run = make_run({"a-kernel-with-a-very-long-name": timed(55.5, **figures)})
+    text = printed(terminal.print_run, run, judge(run))
+    assert "a-kernel-with-a-very-long-name 55.5 us" in text
+    assert "A wider terminal also shows: SRAM%." in text and "…" not in text
 
 
 def test_markup_and_control_characters_stay_text():

@@ -15,7 +15,7 @@ def advice_on(fields, gates=(), kernel="fused", **options):
         ({"sram_pct": 59}, "sram-very-low", "59.0%", "block_k"),
         ({"hbm_pct": 51}, "hbm", "51.0%", "pack_gqa"),
         ({"gpu_util_pct": 69}, "gpu-utilisation", "69.0%", "CUDA graph"),
-        ({"throttle_reasons": ["power_cap"], "sm_clock_mhz": 1400}, "throttling", "1,400 MHz", "paired speedups"),
+        ({"throttle_reasons": ["thermal"], "sm_clock_mhz": 1400}, "throttling", "1,400 MHz", "cooling"),
         ({"throttle_reasons": ["power_cap", "thermal"]}, "throttling", "3 of 6 records", "cooling"),
     ],
 )
@@ -30,6 +30,32 @@ def test_good_figures_peers_and_a_decodes_bandwidth_need_no_advice():
     assert advice_on({"sram_pct": 75, "hbm_pct": 50, "gpu_util_pct": 70}) == []
     assert advice_on({"sram_pct": 10}, kernel="cudnn") == []
     assert advice_on({"hbm_pct": 90}, cases=[{"op": "decode", "kv_len": 4096}]) == []
+
+
+@pytest.mark.parametrize(
+    ("latency_us", "fields", "op", "topics"),
+    [
+        (55, {"sram_pct": 18}, "decode", []),
+        (110, {"sram_pct": 18}, "decode", ["sram-very-low"]),
+        (110, {"sram_pct": 18, "effective_gbps": 2700}, "decode", []),
+        (110, {"sram_pct": 70, "tensor_pct": 90}, "prefill", []),
+        (100, {"hbm_pct": 60, "hbm_gbps": 1800, "effective_gbps": 1750}, "prefill", []),
+        (100, {"hbm_pct": 60, "hbm_gbps": 1800, "effective_gbps": 900}, "prefill", ["hbm"]),
+        (100, {"gpu_util_pct": 50, "eager_us": 105}, "decode", []),
+        (100, {"gpu_util_pct": 50, "eager_us": 200}, "decode", ["gpu-utilisation"]),
+        (100, {"gpu_util_pct": 50, "eager_us": 200, "timing": "eager"}, "decode", []),
+        (100, {"throttle_reasons": ["power_cap"]}, "prefill", []),
+    ],
+)
+def test_advice_comes_only_where_following_it_could_help(latency_us, fields, op, topics):
+    run = make_run({"fused": timed(latency_us, **fields)}, cases=[{"op": op, "kv_len": 4096}])
+    assert [advice.topic for advice in judge(run).advice] == topics
+
+
+def test_our_settings_are_not_advised_for_another_kernel():
+    (advice,) = advice_on({"sram_pct": 59}, kernel="mine")
+    assert "larger tiles as" in advice.next_step
+    assert advice_on({}, [{"kernel": "cudnn", "metric": "speedup", "min": 2}], kernel="cudnn") == []
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,19 @@ def test_too_few_rounds_cannot_show_a_regression():
     assert found(compare(run({"samples_us": [50]}), run({"samples_us": [90]})), "unsure") == BOTH
 
 
+def test_in_runs_of_several_cards_a_latency_is_judged_only_on_the_card_that_measured_it_before():
+    def run(scale, cards):
+        kernels = {"fa3": 100, "fused": 50}
+        fields = {name: lambda case, us=us: timed(us * scale, card=cards[case.kv_len]) for name, us in kernels.items()}
+        return make_run(
+            fields, environment=H100.model_copy(update={"card": None}), cases=[{"kv_len": 1}, {"kv_len": 2}]
+        )
+
+    comparison = compare(run(1, {1: "a", 2: "b"}), run(1.1, {1: "a", 2: "a"}))
+    assert [(each.metric, each.record.case.kv_len) for each in comparison.having("regressed")] == [("latency_us", 1)]
+    assert "Several cards measured" in comparison.notices[0]
+
+
 def test_a_slowdown_shared_with_the_baseline_shows_only_on_the_same_card():
     slower = {"others": {"fa3": timed(120, 0)}}
     same = compare(run(timed(50)), run(timed(60), **slower))

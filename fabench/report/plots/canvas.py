@@ -4,9 +4,10 @@ import io
 import itertools
 import math
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -18,6 +19,8 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLoca
 from PIL import Image
 
 from fabench.report.document import printable, shortened
+from fabench.report.figures import format_figure
+from fabench.report.plots.labels import ABOVE, BELOW, CORNERS, LEFT, RIGHT, SIZE, Labels, Spot, darker
 from fabench.report.plots.series import MOST_PANELS, Curves, Row
 
 WIDTH = 11.0
@@ -36,6 +39,8 @@ GUIDE = "#555555"
 # Okabe and Ito's colours stay apart for the colour-blind, and the marks do without colour.
 _COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
 _MARKS = "osD^vPX<>*p"
+_LONGEST_NAME = 24
+_BREAK = (math.nan, math.nan)  # in a line
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,14 @@ class Scale:
     shared: bool = True  # by a sheet's panels, so that they compare at a glance
     guides: dict[float, str] = field(default_factory=dict)  # dashed lines, each with its label
     spell: Callable[[float], str] = lambda value: f"{value:,.12g}"
+    figure: str = "amount"  # the metric or unit by which a point's label is spelt
+
+
+class Mark(NamedTuple):
+    kernel: str
+    spot: Spot
+    ends: Sequence[Spot]  # of its interval, if it has one
+    value: float
 
 
 def kernel_styles(kernels: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -67,10 +80,11 @@ class Sheet:
         # The space keeps matplotlib from hiding a label that starts with an underscore.
         self._legend = {f" {_plain(label, 40)}": style for label, style in legend.items()}
         self._legend_columns = max(1, int(WIDTH / (0.5 + 0.07 * max(map(len, self._legend), default=0))))
+        self._has_intervals = False
         self._top = 0.55 + 0.2 * math.ceil(len(legend) / self._legend_columns)
 
-    def panels(self, count: int, columns: int, height: float, left: float = 0.85) -> list[Axes]:
-        """A grid of axes, each with room above for its title and below for its labels."""
+    def panels(self, count: int, columns: int, height: float, left: float = 0.85, right: float = 0) -> list[Axes]:
+        """A grid of axes, each with room above for its title, below for its ticks, and `right` for names."""
         pitch = (WIDTH - left + 0.55) / columns
         row_pitch = height + 0.95
         added = []
@@ -78,7 +92,7 @@ class Sheet:
             row, column = divmod(index, columns)
             axes = self._figure.add_axes((0, 0, 1, 1))
             top = self._top + row * row_pitch + 0.35
-            self._boxes.append((axes, left + column * pitch, top, pitch - 0.85, height))
+            self._boxes.append((axes, left + column * pitch, top, pitch - 0.85 - right, height))
             added.append(axes)
         self._top += math.ceil(count / columns) * row_pitch
         return added
@@ -90,12 +104,13 @@ class Sheet:
 
     def curves(self, panels: Sequence[Curves], styles: dict[str, dict[str, Any]], x: Scale, y: Scale) -> None:
         shown = panels[:MOST_PANELS]
-        columns = {1: 1, 2: 2, 4: 2}.get(len(shown), 3)
-        values = [value for panel in shown for line in panel.lines.values() for value in line.values()]
-        for index, axes in enumerate(self.panels(len(shown), columns, (3.2, 2.6, 1.9)[columns - 1])):
+        columns = 1 if len(shown) == 1 else 2
+        names = {kernel: _plain(kernel, _LONGEST_NAME) for panel in shown for kernel in panel.lines}
+        right = 0.062 * max(map(len, [*names.values(), *y.guides.values()]), default=0) - 0.1
+        crowd = max((len(panel.lines) for panel in shown), default=0)
+        height = max(2.8 if columns == 1 else 2.1, 0.13 * crowd)
+        for index, axes in enumerate(self.panels(len(shown), columns, height, right=right)):
             panel = shown[index]
-            for kernel, line in panel.lines.items():
-                axes.plot(list(line), list(line.values()), **styles[kernel])
             axes.set_title(
                 textwrap.fill(_plain(panel.title, 200), 108 // columns, max_lines=2, placeholder="…"),
                 loc="left",
@@ -106,8 +121,19 @@ class Sheet:
             ticks = sorted({position for line in panel.lines.values() for position in line})
             _set_ticks(axes.xaxis, ticks[:: math.ceil(len(ticks) / 8)], x)
             axes.set_xlabel(x.label)
-            own = [value for line in panel.lines.values() for value in line.values()]
-            fit_axis(axes, "y", y, values if y.shared else own, label=index % columns == 0)
+            axes.margins(x=0.13)
+            fit_axis(axes, "y", y, _extent(shown if y.shared else [panel]), label=index % columns == 0)
+            marks = []
+            for kernel, line in panel.lines.items():
+                axes.plot(list(line), list(line.values()), **styles[kernel])
+                for place, value in line.items():
+                    span = panel.spans.get(kernel, {}).get(place, ())
+                    marks.append(Mark(kernel, (place, value), [(place, end) for end in span], value))
+            axes.autoscale_view(scaley=False)
+            labels = self._label(axes, marks, styles, y, across=False)
+            ends = ((kernel, max(line.items())) for kernel, line in panel.lines.items())
+            guides = [(text, (ticks[0], level), GUIDE) for level, text in y.guides.items() if text]
+            labels.name_lines([*((names[kernel], end, styles[kernel]["color"]) for kernel, end in ends), *guides])
         if len(panels) > len(shown):
             self.note(f"The first {len(shown)} of {len(panels):,} panels; results.csv has every figure.")
 
@@ -119,29 +145,74 @@ class Sheet:
             return
         labels = [_plain(label, 64) for label in places]
         crowd = max(len(row.values) for _, rows in columns for row in rows)
-        height = len(places) * min(0.16 + 0.022 * crowd, 0.36)
+        height = len(places) * min(0.14 + 0.055 * crowd, 0.5)
         panels = self.panels(len(columns), len(columns), height, left=0.3 + 0.073 * max(map(len, labels)))
-        values = [value for _, rows in columns for row in rows if row.label in places for value in row.values.values()]
+        drawn = [row for _, rows in columns for row in rows if row.label in places]
+        values = [value for row in drawn for each in (row.values.values(), *row.spans.values()) for value in each]
         for axes, (scale, rows) in zip(panels, columns, strict=True):
-            marks: dict[str, list[tuple[float, float]]] = {}
+            marks = []
             for row in rows:
                 # Each kernel has its own lane within the row, so that equal figures stay visible.
                 for lane, (kernel, value) in enumerate(row.values.items() if row.label in places else ()):
-                    offset = 0.7 * ((lane + 0.5) / len(row.values) - 0.5)
-                    marks.setdefault(kernel, []).append((value, places[row.label] + offset))
-            for kernel, points in marks.items():
-                axes.plot(*zip(*points, strict=True), linestyle="", **styles[kernel])
+                    place = places[row.label] + 0.9 * ((lane + 0.5) / len(row.values) - 0.5)
+                    marks.append(
+                        Mark(kernel, (value, place), [(end, place) for end in row.spans.get(kernel, ())], value)
+                    )
+            for kernel in dict.fromkeys(mark.kernel for mark in marks):
+                spots = [mark.spot for mark in marks if mark.kernel == kernel]
+                axes.plot(*zip(*spots, strict=True), linestyle="", **styles[kernel])
             axes.barh(range(0, len(places), 2), 1, 1, color="#f2f2f2", zorder=0, transform=axes.get_yaxis_transform())
             axes.set_ylim(len(places) - 0.5, -0.5)
             named = labels if axes is panels[0] else []
             axes.set_yticks(range(len(named)), named)
             axes.tick_params(axis="y", length=0)
             axes.tick_params(axis="x", labeltop=len(places) > 15)
+            axes.tick_params(axis="x", pad=10 if len(places) > 15 and scale.guides else 3.5)
             fit_axis(axes, "x", scale, values)
+            self._label(axes, marks, styles, scale, across=True)
         if len(every_label) > len(places):
             self.note(f"The first {len(places)} of {len(every_label):,} cases; results.csv has every figure.")
 
+    def annotate(
+        self, axes: Axes, marks: Sequence[Mark], styles: dict[str, dict[str, Any]], across: bool = False
+    ) -> Labels:
+        """Draws the marks' intervals, upright or `across`. Text that the result places keeps off both."""
+        labels = next(Labels(axes, wide, high) for each, _, _, wide, high in self._boxes if each is axes)
+        looks: dict[str, Any] = {"marker": "|" if across else "_", "markersize": 5, "linewidth": 0.9}
+        bars: dict[str, list[Spot]] = defaultdict(list)
+        for mark in marks:
+            labels.avoid(mark.spot, *mark.ends)
+            self._has_intervals |= bool(mark.ends)
+            if mark.ends and labels.is_visible(mark.ends):
+                bars[mark.kernel] += [*mark.ends, _BREAK]
+        for kernel, ends in bars.items():
+            axes.plot(*zip(*ends, strict=True), color=styles[kernel]["color"], scalex=False, scaley=False, **looks)
+        return labels
+
+    def _label(
+        self, axes: Axes, marks: Sequence[Mark], styles: dict[str, dict[str, Any]], scale: Scale, across: bool
+    ) -> Labels:
+        """Each mark that has room gets its figure. In rows, a kernel's first one also gets its name."""
+        labels = self.annotate(axes, marks, styles, across)
+        for before, after in itertools.pairwise(() if across else marks):
+            if before.kernel == after.kernel:
+                labels.avoid_line(before.spot, after.spot)
+        for position in scale.guides:
+            labels.avoid_guide(position, level=not across)
+        sides = (RIGHT, LEFT) if across else (ABOVE, BELOW)
+        unnamed = {mark.kernel for mark in marks if across}
+        for mark in marks:
+            text, colour = format_figure(scale.figure, mark.value), styles[mark.kernel]["color"]
+            named, spots = f"{text} {_plain(mark.kernel, _LONGEST_NAME)}", [mark.spot, *mark.ends]
+            if mark.kernel in unnamed and labels.beside(named, spots, colour, sides):
+                unnamed.remove(mark.kernel)
+            elif not labels.beside(text, spots, colour, sides) and not across:
+                labels.beside(text, [mark.spot], colour, CORNERS)
+        return labels
+
     def png(self) -> bytes:
+        if self._has_intervals:
+            self.note("Bars are 95% intervals; a narrow one lies under its mark.")
         figure, height = self._figure, self._top + 0.08
         figure.set_size_inches(WIDTH, height)
         for axes, left, top, wide, high in self._boxes:
@@ -162,7 +233,8 @@ class Sheet:
         )
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
-        return _compress(Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()))
+        image = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
+        return _compress(image, {style["color"] for style in self._legend.values()})
 
 
 def fit_axis(axes: Axes, which: str, scale: Scale, values: Sequence[float], label: bool = True) -> None:
@@ -170,22 +242,34 @@ def fit_axis(axes: Axes, which: str, scale: Scale, values: Sequence[float], labe
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = min([*values, *scale.guides]), max([*values, *scale.guides])
     if scale.log:
-        margin = max((high / low) ** 0.06, 1.04)
+        margin = max((high / low) ** 0.12, 1.04)
         low, high = low / margin, high * margin
     else:
-        low, high = 0, high * 1.08
+        low, high = 0, high * 1.14
     ticks = _log_ticks(low, high) if scale.log and high > 3 * low else _even_ticks(low, high)
     axes.set(**{f"{which}scale": "log" if scale.log else "linear", f"{which}lim": (low, high)})
     _set_ticks(axis, [tick for tick in ticks if low <= tick <= high], scale)
     axis.set_label_text(scale.label if label else "")
     axis.grid(color=GRID)
     for position, text in scale.guides.items():
-        looks: dict[str, Any] = {"color": GUIDE, "size": 8, "va": "bottom"}
         (axes.axvline if which == "x" else axes.axhline)(position, color=GUIDE, linestyle="--", linewidth=0.8, zorder=1)
-        if which == "x":
-            axes.text(position, 0, f"{text} ", ha="right", transform=axes.get_xaxis_transform(), **looks)
-        else:
-            axes.text(1, position, text, ha="right", transform=axes.get_yaxis_transform(), **looks)
+        if which == "x":  # a level one is named with the panel's lines
+            axes.text(
+                position,
+                1,
+                text,
+                ha="center",
+                va="bottom",
+                transform=axes.get_xaxis_transform(),
+                color=GUIDE,
+                size=SIZE,
+            )
+
+
+def _extent(panels: Sequence[Curves]) -> list[float]:
+    spans = (span for panel in panels for line in panel.spans.values() for span in line.values())
+    values = (value for panel in panels for line in panel.lines.values() for value in line.values())
+    return [*values, *itertools.chain.from_iterable(spans)]
 
 
 def _even_ticks(low: float, high: float) -> list[float]:
@@ -211,10 +295,12 @@ def _plain(text: str, limit: int) -> str:
     return shortened(printable(text), limit)
 
 
-def _compress(image: Image.Image) -> bytes:
+def _compress(image: Image.Image, used: set[str]) -> bytes:
     """A PNG with a small fixed palette, a fraction of the size: runs get committed, and the page embeds its plots."""
-    greys = [(level,) * 3 for level in (255, 242, 228, 170, 85, 0)]
-    tints = [tuple(round(255 * (1 - ink + ink * part)) for part in to_rgb(c)) for c in _COLOURS[1:] for ink in (1, 0.5)]
+    greys = [(level,) * 3 for level in (255, 242, 228, 170, 128, 85, 0)]
+    colours = [colour for colour in _COLOURS[1:] if colour in used]
+    tints = [tuple(round(255 * (1 - ink + ink * part)) for part in to_rgb(c)) for c in colours for ink in (1, 0.5)]
+    tints += [tuple(round(255 * part) for part in darker(colour)) for colour in colours]
     palette = Image.new("P", (1, 1))
     palette.putpalette([part for colour in greys + tints for part in colour])
     buffer = io.BytesIO()

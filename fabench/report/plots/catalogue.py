@@ -3,20 +3,20 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 import matplotlib.style
 
 from fabench.catalogue import OPS, Operation
-from fabench.report.document import Plot, printable
+from fabench.report.document import Plot, printable, shortened
 from fabench.report.figures import format_figure
-from fabench.report.plots.canvas import GUIDE, RC, Scale, Sheet, fit_axis, kernel_styles
-from fabench.report.plots.series import Curves, Series
+from fabench.report.plots.canvas import RC, Scale, Sheet, kernel_styles
+from fabench.report.plots.roofline import draw_roofline
+from fabench.report.plots.series import Curves, Series, span_of
 from fabench.report.run_sections import crosses_baseline, describe_run, speed_footnotes
-from fabench.results import Record, Run
+from fabench.results import Estimate, Record, Run, average, estimate_of
 from fabench.suite import format_length
 from fabench.verdict.advice import PREFILL_HBM_PCT, SRAM_LOW_PCT
-from fabench.verdict.gates import geomean
 from fabench.verdict.wording import CROSSES_MARK, is_8_bit
 
 
@@ -26,12 +26,12 @@ def _spell_time(us: float) -> str:
 
 _LENGTH = Scale("length in tokens", log=True, spell=lambda tokens: format_length(round(tokens)))
 _OUTLIERS = Scale("share of outliers in the inputs", log=True, spell=lambda share: f"{100 * share:g}%")
-_LATENCY = Scale("latency", log=True, shared=False, spell=_spell_time)
-_SPEEDUP = Scale("speedup", log=True, guides={1: ""}, spell=lambda value: f"{value:g}x")
+_LATENCY = Scale("latency", log=True, shared=False, spell=_spell_time, figure="us")
+_SPEEDUP = Scale("speedup", log=True, guides={1: "baseline"}, spell=lambda value: f"{value:g}x", figure="times")
 # Linear: a log axis that reaches down to the 16-bit errors would squeeze the 8-bit ones into one line.
-_ERROR = Scale("relative error")
-_HBM = Scale("% of the HBM peak", guides={PREFILL_HBM_PCT: "", 100: "peak"})
-_SRAM = Scale("% of an SM's shared memory", guides={SRAM_LOW_PCT: "", 100: ""})
+_ERROR = Scale("relative error", figure="error")
+_HBM = Scale("% of the HBM peak", guides={PREFILL_HBM_PCT: "high for prefill", 100: "peak"}, figure="percent")
+_SRAM = Scale("% of an SM's shared memory", guides={SRAM_LOW_PCT: "low", 100: "capacity"}, figure="percent")
 
 
 def draw_plots(run: Run, history: Sequence[Run] = ()) -> list[Plot]:
@@ -54,12 +54,14 @@ class _Plotter:
         rivals = [record for record in records if record.kernel != record.baseline]
         baselines = ", ".join(dict.fromkeys(record.baseline for record in rivals))
         models = [record for record in records if record.case.operation.whole_model]
-        yield self.against_length("speedup", f"Speedup over the baseline ({baselines})", rivals, "speedup", _SPEEDUP)
+        over = replace(_SPEEDUP, guides={1: shortened(printable(baselines), 24)})
+        speedup = self.against_length("speedup", f"Speedup over the baseline ({baselines})", rivals, "speedup", over)
+        yield speedup and speedup._replace(leads=True)
         yield self.against_length(
             "latency", "Time to first token" if models else "Latency", records, "latency_us", _LATENCY
         )
         yield from map(self.throughput, OPS.values())
-        yield self.against_length("token", "Time per token", models, "token_ms", Scale("ms"))
+        yield self.against_length("token", "Time per token", models, "token_ms", Scale("ms", figure="ms"))
         yield self.against_length("memory", "Peak memory, weights included", models, "peak_mib", Scale("MiB"))
         yield self.against_length("hbm", "HBM throughput, counted by Nsight Compute", records, "hbm_pct", _HBM)
         yield self.against_length("sram", "SRAM occupancy", records, "sram_pct", _SRAM)
@@ -117,7 +119,7 @@ class _Plotter:
             sheet.note(caption + floor)
             yield Plot("error_outliers", title, sheet.png())
         parts = [
-            (Scale(label), self.series.rows(self.series.points(records, metric)))
+            (Scale(label, figure="error"), self.series.rows(self.series.points(records, metric)))
             for metric, label in (("quant_error", "from quantising the inputs"), ("kernel_error", "from the kernel"))
         ]
         if any(rows for _, rows in parts):
@@ -128,40 +130,11 @@ class _Plotter:
             yield Plot("error_parts", title, sheet.png())
 
     def roofline(self) -> Plot | None:
-        environment = self.run.environment
-        bandwidth = environment.peak_hbm_gbps
-        marks = defaultdict(list)
-        records = []
-        for record in self.records:
-            if record.tflops and (gbps := record.hbm_gbps or record.effective_gbps):
-                marks[record.kernel, bool(record.hbm_gbps)].append((1e3 * record.tflops / gbps, record.tflops))
-                records.append(record)
-        if not marks or not bandwidth:
+        records = [record for record in self.records if record.tflops and (record.hbm_gbps or record.effective_gbps)]
+        if not records or not self.run.environment.peak_hbm_gbps:
             return None
         sheet = self.sheet("Roofline", records)
-        (axes,) = sheet.panels(1, 1, 3.8)
-        for (kernel, counted), points in marks.items():
-            hollow = {} if counted else {"markerfacecolor": "none", "markeredgewidth": 0.8}
-            style: dict[str, Any] = self.styles[kernel] | hollow
-            axes.plot(*zip(*points, strict=True), linestyle="", **style)
-        roofs = defaultdict(list)
-        for precision, peak in environment.peak_tflops.items():
-            roofs[peak].append(precision)
-        intensities, rates = zip(*(point for points in marks.values() for point in points), strict=True)
-        ridges = [1e3 * peak / bandwidth for peak in roofs]
-        fit_axis(axes, "x", Scale("FLOP per byte of HBM traffic", log=True), [*intensities, *ridges])
-        fit_axis(axes, "y", Scale("TFLOP/s", log=True), [*rates, *roofs])
-        left, right = axes.get_xlim()
-        end = max(ridges, default=right)
-        axes.plot([left, end], [left * bandwidth / 1e3, end * bandwidth / 1e3], color=GUIDE, linewidth=1, zorder=1)
-        for (peak, precisions), ridge in zip(roofs.items(), ridges, strict=True):
-            axes.plot([ridge, right], [peak, peak], color=GUIDE, linewidth=1, zorder=1)
-            label = printable(f"{', '.join(precisions)}: {peak:,.0f} TFLOP/s")
-            axes.text(ridge / 1.3, peak, label, color=GUIDE, size=8, ha="right", va="center")
-        sheet.note(
-            f"The slope is the HBM peak, {bandwidth:,.0f} GB/s. Filled marks use the bytes that ncu counted; "
-            "hollow ones, the bytes that any kernel must move."
-        )
+        draw_roofline(sheet, records, self.run.environment, self.styles, self.series.names)
         return Plot("roofline", "Roofline", sheet.png())
 
     def trend(self, runs: Sequence[Run]) -> Plot | None:
@@ -174,8 +147,12 @@ class _Plotter:
         for (name, kernel), records in groups.items():
             found = {number: speedups for number, run in enumerate(runs, 1) if (speedups := _speedups(run, records))}
             if common := set.intersection(*map(set, found.values())):
-                line = {float(number): geomean([each[case] for case in common]) for number, each in found.items()}
-                panels.setdefault(name, Curves(name)).lines[kernel] = line
+                means = {
+                    float(n): average([each[case] for case in common], geometric=True) for n, each in found.items()
+                }
+                panel = panels.setdefault(name, Curves(name))
+                panel.lines[kernel] = {number: mean.value for number, mean in means.items()}
+                panel.spans[kernel] = {number: span for number, mean in means.items() if (span := span_of(mean))}
         if not panels:
             return None
         on_cpu = any(run.environment.device == "cpu" for run in runs)
@@ -203,9 +180,8 @@ class _Plotter:
         sheet.note(" ".join(note for note in notes if marked or not note.startswith(CROSSES_MARK)))
 
 
-def _speedups(run: Run, records: Sequence[Record]) -> dict[str, float]:
+def _speedups(run: Run, records: Sequence[Record]) -> dict[str, Estimate]:
     """What this run measured for the same cases, kernels and baselines."""
     twins = ((record, run.record(record.case_id, record.kernel)) for record in records)
-    return {
-        twin.case_id: twin.speedup for own, twin in twins if twin and twin.speedup and twin.baseline == own.baseline
-    }
+    alike = (twin for own, twin in twins if twin and twin.baseline == own.baseline)
+    return {twin.case_id: speedup for twin in alike if (speedup := estimate_of(twin, "speedup"))}

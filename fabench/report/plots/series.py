@@ -1,17 +1,18 @@
 """Which cases make a curve, and which stand alone. Cases that differ only in their seed are averaged."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fabench.report.figures import CaseNames
-from fabench.results import Record, Run
+from fabench.results import Estimate, Record, Run, average, estimate_of
 from fabench.suite import Case
 
 MOST_PANELS = 12
 _CURVE_POINTS = 3
+
+Span = tuple[float, float]  # the ends of a 95% interval
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Curves:
 
     title: str
     lines: dict[str, dict[float, float]] = field(default_factory=dict)
+    spans: dict[str, dict[float, Span]] = field(default_factory=dict)  # of the points that have an interval
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Row:
 
     label: str
     values: dict[str, float]
+    spans: dict[str, Span] = field(default_factory=dict)
 
 
 @dataclass
@@ -36,6 +39,11 @@ class Point:
 
     case: Case
     values: dict[str, float]
+    spans: dict[str, Span] = field(default_factory=dict)
+
+
+def span_of(estimate: Estimate) -> Span | None:
+    return (estimate.low, estimate.high) if estimate.low and estimate.high and estimate.low > 0 else None
 
 
 class Series:
@@ -45,17 +53,19 @@ class Series:
     def points(self, records: Iterable[Record], metric: str) -> list[Point]:
         """Only figures over 0 are drawn, since most axes are logarithmic; the tables have the others."""
         cases: dict[str, Case] = {}
-        values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        seeds: dict[str, dict[str, list[Estimate]]] = defaultdict(lambda: defaultdict(list))
         for record in records:
-            value = getattr(record, metric)
-            if record.status == "ok" and value is not None and 0 < value < math.inf:
+            estimate = estimate_of(record, metric)
+            if record.status == "ok" and estimate and 0 < estimate.value < math.inf:
                 key = self._label(record.case)
                 cases.setdefault(key, record.case)
-                values[key][record.kernel].append(value)
-        return [
-            Point(case, {kernel: statistics.fmean(seeds) for kernel, seeds in values[key].items()})
-            for key, case in cases.items()
-        ]
+                seeds[key][record.kernel].append(estimate)
+        points = []
+        for key, case in cases.items():
+            means = {kernel: average(each, geometric=False) for kernel, each in seeds[key].items()}
+            spans = {kernel: span for kernel, mean in means.items() if (span := span_of(mean))}
+            points.append(Point(case, {kernel: mean.value for kernel, mean in means.items()}, spans))
+        return points
 
     def split(self, points: Sequence[Point], along: str) -> tuple[list[Curves], list[Point]]:
         """Curves of the cases that differ only in the key `along`, and the points that belong to none."""
@@ -74,13 +84,15 @@ class Series:
                 for point in sorted(group, key=lambda point: getattr(point.case, along)):
                     for kernel, value in point.values.items():
                         curves[-1].lines.setdefault(kernel, {})[getattr(point.case, along)] = value
+                    for kernel, span in point.spans.items():
+                        curves[-1].spans.setdefault(kernel, {})[getattr(point.case, along)] = span
             else:
                 rest += group
         alone = set(map(id, rest))
         return curves, [point for point in points if id(point) in alone]
 
     def rows(self, points: Iterable[Point]) -> list[Row]:
-        return [Row(self._label(point.case), point.values) for point in points]
+        return [Row(self._label(point.case), point.values, point.spans) for point in points]
 
     def _label(self, case: Case, *without: str) -> str:
         return self.names.label(case, without=("input_seed", *without))

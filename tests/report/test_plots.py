@@ -1,0 +1,40 @@
+"""What is on a plot's axes, read just before it becomes an image."""
+
+from itertools import combinations
+
+import pytest
+
+from fabench.report.plots import canvas, draw_plots
+from tests.verdict.runs import LENGTHS, make_run, timed
+
+
+@pytest.fixture(scope="module")
+def panels():
+    """Those of the speedup plot: curves over three lengths, and a row for a fourth case."""
+    kernels = {"fused": timed(80, spread=0.1), "twin": timed(80.5), "cudnn": timed(125)}
+    run = make_run(kernels, cases=[*({"kv_len": length} for length in LENGTHS), {"kv_len": 4096, "batch": 4}])
+    sheets, png = [], canvas.Sheet.png
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(canvas.Sheet, "png", lambda sheet: sheets.append(sheet) or png(sheet))
+        assert draw_plots(run)[0].name == "speedup"
+    return sheets[0]._figure.axes
+
+
+def test_lines_points_and_the_baseline_are_labelled(panels):
+    curves, rows = ([text.get_text() for text in axes.texts] for axes in panels)
+    assert {"fused", "twin", "cudnn", "fa3"} <= set(curves)
+    assert curves.count("1.25x") == curves.count("0.80x") == len(LENGTHS)
+    assert {"1.25x fused", "0.80x cudnn", "fa3"} <= set(rows)
+
+
+def test_no_label_covers_another(panels):
+    for axes in panels:
+        boxes = [text.get_window_extent().padded(-1) for text in axes.texts]
+        assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+
+
+def test_a_bar_spans_the_interval(panels):
+    curves, rows = panels
+    (upright,) = [line.get_ydata()[:2] for line in curves.lines if line.get_marker() == "_"]
+    (across,) = [line.get_xdata()[:2] for line in rows.lines if line.get_marker() == "|"]
+    assert list(upright) == list(across) == pytest.approx([1.25 / 1.1, 1.25 / 0.9])
