@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="utf-8"?>
-<testsuites name="backward" tests="5" failures="0" errors="0" skipped="0">
+<testsuites name="backward" tests="5" failures="0" errors="0">
   <testsuite name="backward" tests="5" failures="0" errors="0" skipped="0">
     <testcase classname="backward.backward" name="fused speedup &gt;= 0.93">
       <system-out>0.9824; worst of 4 cases: backward/op=backward,seq_len=32K,dtype=bf16,causal=true</system-out>

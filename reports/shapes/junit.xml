@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="utf-8"?>
-<testsuites name="shapes" tests="15" failures="0" errors="0" skipped="0">
+<testsuites name="shapes" tests="15" failures="0" errors="0">
   <testsuite name="shapes" tests="15" failures="0" errors="0" skipped="0">
     <testcase classname="shapes.head-dim" name="fused geomean speedup &gt;= 1.03">
       <system-out>1.164; geomean of 6 cases</system-out>

@@ -27,6 +27,11 @@ def test_lines_points_and_the_baseline_are_labelled(panels):
     assert {"1.25x fused", "0.80x cudnn", "fa3"} <= set(rows)
 
 
+def test_the_labels_of_close_points_keep_their_order(panels):
+    heights = {text.get_text(): text.get_position()[1] for text in panels[0].texts}
+    assert heights["1.25x"] > heights["1.24x"] and heights["fused"] > heights["twin"]
+
+
 def test_no_label_covers_another(panels):
     for axes in panels:
         boxes = [text.get_window_extent().padded(-1) for text in axes.texts]

@@ -54,7 +54,8 @@ class _Plotter:
         rivals = [record for record in records if record.kernel != record.baseline]
         baselines = ", ".join(dict.fromkeys(record.baseline for record in rivals))
         models = [record for record in records if record.case.operation.whole_model]
-        over = replace(_SPEEDUP, guides={1: shortened(printable(baselines), 24)})
+        one = len({record.baseline for record in rivals}) == 1
+        over = replace(_SPEEDUP, guides={1: shortened(printable(baselines), 24)}) if one else _SPEEDUP
         speedup = self.against_length("speedup", f"Speedup over the baseline ({baselines})", rivals, "speedup", over)
         yield speedup and speedup._replace(leads=True)
         yield self.against_length(

@@ -43,10 +43,12 @@ class Labels:
         self._wide, self._high = 72 * wide, 72 * high
         self._shares = axes.transScale + axes.transLimits
         self._taken: list[_Box] = []
+        self._marks: list[Spot] = []
 
     def avoid(self, *spots: Spot) -> None:
-        """Keeps text off a mark, whose interval spans these spots."""
+        """Keeps text off a mark at the first of these spots, and off its interval between the others."""
         self._taken.append(self._around(spots))
+        self._marks.append(self._place(spots[0]))
 
     def avoid_line(self, start: Spot, end: Spot) -> None:
         (x0, y0), (x1, y1) = self._place(start), self._place(end)
@@ -67,7 +69,10 @@ class Labels:
     def beside(self, text: str, spots: Sequence[Spot], colour: str, sides: Iterable[tuple[int, int]]) -> bool:
         """On the first side of such a mark that is free. Whether one was."""
         mark, half_wide, half_high = self._around(spots), _LETTER * len(text) / 2, _HEIGHT / 2
+        own_x, own_y = self._place(spots[0])
         for across, up in sides:
+            if any(abs(x - own_x) < _MARK and 0 < up * (y - own_y) < _HEIGHT for x, y in self._marks):
+                continue  # it would seem to belong to that neighbour
             x = (mark.left + mark.right) / 2 + across * ((mark.right - mark.left) / 2 + _GAP + half_wide)
             y = (mark.bottom + mark.top) / 2 + up * ((mark.top - mark.bottom) / 2 + half_high + 0.1)
             box = _Box(x - half_wide, y - half_high, x + half_wide, y + half_high)
