@@ -7,6 +7,7 @@ from fused_mqa.fallback import FallbackWarning
 from fused_mqa.integrations.hook import register_with_transformers
 from fused_mqa.integrations.sdpa import scaled_dot_product_attention, use_for_sdpa
 from fused_mqa.kv_cache import KVCache
+from fused_mqa.merge import merge_attention
 from fused_mqa.precision import Choice, choose_precision, round_trip
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "choose_precision",
     "explain",
     "fused_mqa_kernel",
+    "merge_attention",
     "reference",
     "round_trip",
     "scaled_dot_product_attention",

@@ -39,11 +39,13 @@ def attention(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """softmax(q k^T x scale) v, for float16, bfloat16 or e4m3 tensors [batch, seq, heads, dim].
 
     k and v may have fewer heads than q, and another length, and v may be narrower. Masks align bottom-right, and a row
-    that sees no key gives 0. In 16 bits it is differentiable in q, k and v.
+    that sees no key gives 0. In 16 bits it is differentiable in q, k, v and the sinks.
 
     Args:
         causal: A query sees no key after its own position.
@@ -60,13 +62,16 @@ def attention(
         config: Kernel settings to use in place of the chosen ones.
         q_descale, k_descale, v_descale: float32 [batch, kv_heads] factors for e4m3 tensors, whose output is bfloat16.
         out: A tensor to write the output into.
+        sinks: [heads]. A logit for each head that joins the softmax's denominator and the LSE, and has no value.
+        attention_chunk: If positive, positions are cut into chunks of this many, and a query sees only its own chunk.
     """
     options = Options(
         softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse, config,
         deterministic=deterministic, fp8=fp8, incoherent=incoherent, seed=seed, iterations=iterations, qk_int8=qk_int8,
+        attention_chunk=attention_chunk,
     )  # fmt: skip
     rotary, descales = _rotary(rotary_cos, rotary_sin), _descales(q_descale, k_descale, v_descale)
-    out, lse = _prefill(Problem(q, k, v, options, out, rotary, descales))
+    out, lse = _prefill(Problem(q, k, v, options, out, rotary, descales, sinks=sinks))
     return out if lse is None else (out, lse)
 
 
@@ -87,6 +92,7 @@ def attention_varlen(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     out: Tensor | None = None,
+    sinks: Tensor | None = None,
     **options: Any,
 ) -> Any:
     """`attention`, with the same keywords, over sequences packed into tensors [tokens, heads, dim].
@@ -97,12 +103,9 @@ def attention_varlen(
     """
     checks.check_keywords(attention, options)
     rotary, descales = _rotary(rotary_cos, rotary_sin), _descales(q_descale, k_descale, v_descale)
-    problem = Problem(q, k, v, Options(**options), out, rotary, descales)
+    problem = Problem(q, k, v, Options(**options), out, rotary, descales, sinks=sinks)
     packing = Packing(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    result, lse = _prefill(_packed(problem, packing, max_seqlen_q, max_seqlen_k))
-    if cu_seqlens_q is not None:
-        result, lse = result[0] if out is None else out, None if lse is None else lse[0]
-    return result if lse is None else (result, lse)
+    return _returned(_prefill(_packed(problem, packing, max_seqlen_q, max_seqlen_k)), out, cu_seqlens_q)
 
 
 def fused_mqa_kernel(
@@ -133,6 +136,11 @@ def fused_mqa_kernel(
     return_softmax_lse: bool = False,
     config: KernelConfig | None = None,
     out: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
+    fp8: bool = False,
 ) -> Any:
     """Attention of q over a KV cache, after appending k and v to it, as FA3's `flash_attn_with_kvcache`.
 
@@ -140,22 +148,27 @@ def fused_mqa_kernel(
     `page_table` `[pages, page_size, kv_heads, head_dim]`, in q's dtype or in e4m3, with any strides. Returns the
     output, or `(out, lse)` with lse `[batch, heads, q_len]`.
 
+    With `cu_seqlens_q`, q is `[tokens, heads, head_dim]` and lse `[heads, tokens]`: requests of any lengths, in any
+    order. `max_seqlen_q` guides the choice of kernels. `fp8` computes long chunks in 8 bits.
+
     `cache_seqlens` counts the tokens already cached, and is not changed. As a tensor it is read on the device: the
     call never waits for the GPU, and a CUDA graph that holds it follows the lengths as they grow. A sequence whose new
     tokens do not all fit then gets none of them. docs/decode.md describes every argument.
     """
     options = Options(
         softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse, config, num_splits,
-        pack_gqa, sm_margin,
+        pack_gqa, sm_margin, fp8=fp8, attention_chunk=attention_chunk,
     )  # fmt: skip
     rotary, descales = _rotary(rotary_cos, rotary_sin, rotary_seqlens), _descales(q_descale, k_descale, v_descale)
     lengths, host_length = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     cache = Cached(lengths, cache_batch_idx, cache_leftpad, page_table)
     new = None if k is None and v is None else NewTokens(k, v)
-    problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length)
+    problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length, sinks=sinks)
+    if cu_seqlens_q is not None:
+        _packed(problem, Packing(cu_seqlens_q), max_seqlen_q, None)
     is_traced = torch.compiler.is_compiling()
-    out, lse = ops.call(checks.checked(problem)) if is_traced else plan_cache.lookup(problem)(problem)
-    return out if lse is None else (out, lse)
+    results = ops.call(checks.checked(problem)) if is_traced else plan_cache.lookup(problem)(problem)
+    return _returned(results, out, cu_seqlens_q)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, op: str = "prefill", **options: Any) -> Plan:
@@ -168,7 +181,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, op: str = "prefill", **options: 
         raise ValueError(f"op must be 'prefill', 'backward' or 'decode', not {op!r}")
     if op == "decode":
         checks.check_keywords(fused_mqa_kernel, options)
-        problem = checks.checked(Problem.of(q, k, v, options, is_cached=True))
+        problem, packing = Problem.of(q, k, v, options, is_cached=True), Packing(options.get("cu_seqlens_q"))
+        checks.checked(_packed(problem, packing, options.get("max_seqlen_q"), None))
     else:
         problem = prefill_problem(q, k, v, **options)
     if op == "backward":
@@ -199,12 +213,20 @@ def _prefill(problem: Problem) -> Results:
     q, k, v = problem.q, problem.k, problem.v
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         problem.q, problem.k, problem.v = q, k, v = autocast(q), autocast(k), autocast(v)
-    if not torch.compiler.is_compiling() and type(q) is type(k) is type(v) is Tensor and not is_tracked(q, k, v):
+    is_eager = not torch.compiler.is_compiling() and type(q) is type(k) is type(v) is Tensor
+    if is_eager and not is_tracked(q, k, v, problem.sinks):
         return plan_cache.lookup(problem)(problem)
     checks.checked(problem)
-    if is_tracked(q, k, v):
+    if is_tracked(q, k, v, problem.sinks):
         checks.check_differentiable(problem)
     return ops.call(problem)
+
+
+def _returned(results: Results, out: Tensor | None, cu_seqlens_q: Tensor | None) -> Any:
+    result, lse = results
+    if cu_seqlens_q is not None:
+        result, lse = result[0] if out is None else out, None if lse is None else lse[0]
+    return result if lse is None else (result, lse)
 
 
 def _rotary(cos: Any, sin: Any, origins: Any = None) -> Rotary | None:

@@ -23,11 +23,11 @@ def flash_attn_func(
     sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`attention`. With `return_attn_probs` it returns `(out, lse)`."""
-    _refuse(attention_chunk, qv=qv, sinks=sinks)
+    _refuse(qv=qv)
     return attention(
         q, k, v, causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         q_descale=_of(q, q_descale), k_descale=_of(k, k_descale), v_descale=_of(v, v_descale),
-        return_softmax_lse=return_attn_probs, deterministic=deterministic,
+        return_softmax_lse=return_attn_probs, deterministic=deterministic, sinks=sinks, attention_chunk=attention_chunk,
     )  # fmt: skip
 
 
@@ -40,12 +40,12 @@ def flash_attn_varlen_func(
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False, sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`attention_varlen`. With `return_attn_probs` it returns `(out, lse)`."""
-    _refuse(attention_chunk, qv=qv, sinks=sinks)
+    _refuse(qv=qv)
     return attention_varlen(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=seqused_q, seqused_k=seqused_k,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         q_descale=_of(q, q_descale), k_descale=_of(k, k_descale), v_descale=_of(v, v_descale),
-        return_softmax_lse=return_attn_probs, deterministic=deterministic,
+        return_softmax_lse=return_attn_probs, deterministic=deterministic, sinks=sinks, attention_chunk=attention_chunk,
     )  # fmt: skip
 
 
@@ -62,7 +62,7 @@ def flash_attn_with_kvcache(
     sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`fused_mqa_kernel`. With `return_softmax_lse`: out, lse, and two empty tensors for FA3's partial results."""
-    _refuse(attention_chunk, qv=qv, sinks=sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new)
+    _refuse(qv=qv, cu_seqlens_k_new=cu_seqlens_k_new)
     results = fused_mqa_kernel(
         q, k_cache, v_cache, k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, page_table=page_table,
@@ -70,18 +70,17 @@ def flash_attn_with_kvcache(
         v_descale=_of(v_cache, v_descale), softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         softcap=softcap, rotary_interleaved=rotary_interleaved, num_splits=max(num_splits, 0),
         pack_gqa=None if pack_gqa else pack_gqa,  # heads are packed wherever they can be
-        sm_margin=sm_margin, return_softmax_lse=return_softmax_lse,
+        sm_margin=sm_margin, return_softmax_lse=return_softmax_lse, cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q, sinks=sinks, attention_chunk=attention_chunk,
     )  # fmt: skip
     return (*results, *q.new_empty(2, 0, dtype=torch.float32)) if return_softmax_lse else results
 
 
 def get_scheduler_metadata(*arguments: Any, **keywords: Any) -> None:
-    """The decode kernels work out their schedule on the device, so there is nothing to prepare."""
+    """The kernels work out their schedule on the device, so there is nothing to prepare."""
 
 
-def _refuse(attention_chunk: int, **tensors: Tensor | None) -> None:
-    if attention_chunk:
-        raise UnsupportedError("fused_mqa cannot compute FA3's attention_chunk")
+def _refuse(**tensors: Tensor | None) -> None:
     for name, x in tensors.items():
         if x is not None:
             raise UnsupportedError(f"fused_mqa cannot compute FA3's {name}")

@@ -1,5 +1,6 @@
 """A preallocated KV cache that keeps its own lengths on the device."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,17 @@ from torch import Tensor
 from fused_mqa import reference
 from fused_mqa.call import checks
 from fused_mqa.call.problem import Bounds, Options, Problem, Results
-from fused_mqa.call.storage import E4M3, Cached, Encoding, NewTokens, Rotary
+from fused_mqa.call.storage import E4M3, Cached, Encoding, NewTokens, Packing, Rotary
 from fused_mqa.common import devices
 from fused_mqa.config import KernelConfig, Plan
 from fused_mqa.dispatch import plan_cache
 from fused_mqa.dispatch.plan import Planner
 from fused_mqa.fallback import pytorch
 from fused_mqa.formats import cache, rotation
+from fused_mqa.page_pool import PagePool
 
 _CENTRE_SAMPLE = 256  # tokens of each sequence
+PerSequence = Tensor | Sequence[int]
 
 
 class KVCache:
@@ -25,7 +28,8 @@ class KVCache:
 
     `dtype` is that of the queries, keys and values that it is given. With `fp8` it stores e4m3 and a scale per token
     and head; the keys are centred, and `incoherent`, `seed` and `iterations` set their Hadamard rotation. With
-    `page_size` it is read through `page_table`, which starts in order and may be rewritten in place.
+    `page_size` it is read through `page_table`, which starts in order and may be rewritten in place. With `pages`
+    too, it has only so many, and itself hands them to the sequences as they grow.
     """
 
     def __init__(
@@ -42,11 +46,15 @@ class KVCache:
         incoherent: bool = True,
         seed: int = 42,
         iterations: int = 1,
+        pages: int | None = None,
     ) -> None:
-        sizes = {"batch": batch, "max_len": max_len, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
+        sizes = {"batch": batch, "max_len": max_len, "kv_heads": kv_heads, "head_dim": head_dim}
+        sizes |= {name: size for name, size in (("page_size", page_size), ("pages", pages)) if size is not None}
         for name, size in sizes.items():
-            if (size is not None or name != "page_size") and checks.check_count(name, size) == 0:
+            if checks.check_count(name, size) == 0:
                 raise ValueError(f"{name} must be at least 1")
+        if pages and not page_size:
+            raise ValueError("pages needs page_size")
         if head_dim % 8 or head_dim > checks.MAX_HEAD_DIM:
             raise ValueError(f"head_dim must be a multiple of 8 up to {checks.MAX_HEAD_DIM}, not {head_dim}")
         if dtype not in checks.DTYPES:
@@ -55,7 +63,8 @@ class KVCache:
 
         self.max_len, self.dtype = max_len, dtype
         tokens = page_size or max_len
-        blocks = batch * -(-max_len // tokens)
+        width = -(-max_len // tokens)
+        blocks = pages or batch * width
         storage = torch.zeros(2, blocks, kv_heads, tokens, head_dim, dtype=E4M3 if fp8 else dtype, device=device)
         self.device = storage.device
         self.k, self.v = storage.transpose(2, 3)
@@ -64,7 +73,9 @@ class KVCache:
         """Tokens held by each sequence. Change it through `append`, `attend` and `truncate` only."""
         self.overflowed = storage.new_zeros(batch, dtype=torch.bool)
         """Set for a sequence whose new tokens a graph replay dropped, for want of room."""
-        self.page_table = torch.arange(blocks, dtype=torch.int32, device=device).view(batch, -1) if page_size else None
+        in_order = torch.arange(batch * width, dtype=torch.int32, device=device).view(batch, width)
+        self.page_table = in_order if page_size else None
+        self._pool = PagePool(pages, tokens, max_len, in_order.zero_()) if pages else None
         self._bounds, self._encoding = Bounds(max_len=max_len), None
         if fp8:
             scales = storage.new_zeros(blocks, kv_heads, tokens, dtype=torch.int32).mT
@@ -73,31 +84,41 @@ class KVCache:
             self._encoding = Encoding(scales, hadamard, storage.new_zeros(kv_heads, head_dim, dtype=torch.float32))
         # The host's upper bound on the lengths. It is None once a graph may be advancing them unseen.
         self._longest: int | None = 0
+        # With a pool, the lengths themselves while the host knows them.
+        self._known: list[int] | None = [0] * batch
+        self._padded_tokens = 0  # of an `append` with counts, until the next call
 
     @property
     def nbytes(self) -> int:
         """Bytes of the keys, the values and, in FP8, their scales."""
         return self.k.nbytes + self.v.nbytes + (self._encoding.scales.nbytes if self._encoding else 0)
 
+    @property
+    def free_pages(self) -> int | None:
+        """Of a cache that was given `pages`."""
+        return None if self._pool is None else len(self._pool.free)
+
     def append(
         self,
         k: Tensor,
         v: Tensor,
         *,
-        counts: Tensor | Sequence[int] | None = None,
+        counts: PerSequence | None = None,
+        sequences: PerSequence | None = None,
         rotary_cos: Tensor | None = None,
         rotary_sin: Tensor | None = None,
         rotary_interleaved: bool = True,
     ) -> None:
         """Adds k and v, `[batch, tokens, kv_heads, head_dim]`; with `counts`, the first `counts[b]` of sequence b.
 
-        If any sequence lacks the room, it raises ValueError and changes nothing.
+        With `sequences`, the batch is just those of the cache's, in that order. If any sequence lacks the room, it
+        raises ValueError and changes nothing.
         """
         checks.check_tensor("k", k)
-        if counts is not None:
-            counts = self._per_sequence("counts", counts, most=k.shape[1] if k.ndim > 1 else None)
         options = Options(rotary_interleaved=rotary_interleaved)
-        self._run(self._problem(None, k, v, options, rotary_cos, rotary_sin, counts=counts))
+        problem = self._problem(None, k, v, options, rotary_cos, rotary_sin, counts=counts, sequences=sequences)
+        self._run(problem, counts, sequences)
+        self._padded_tokens = 0 if counts is None else k.shape[1]
 
     def attend(
         self,
@@ -117,26 +138,48 @@ class KVCache:
         return_softmax_lse: bool = False,
         config: KernelConfig | None = None,
         out: Tensor | None = None,
+        sinks: Tensor | None = None,
+        attention_chunk: int = 0,
+        counts: PerSequence | None = None,
+        sequences: PerSequence | None = None,
     ) -> Any:
-        """Appends k and v, if given, and attends to the cache. The keywords are those of `fused_mqa_kernel`."""
+        """Appends k and v, if given, and attends to the cache. The keywords are those of `fused_mqa_kernel`.
+
+        `counts` and `sequences` are those of `append`. Only the first `counts[b]` queries count, and the others give 0.
+        """
         options = Options(
-            softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse, config, num_splits
-        )
+            softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse, config, num_splits,
+            attention_chunk=attention_chunk,
+        )  # fmt: skip
         q = checks.check_tensor("q", q)
-        out, lse = self._run(self._problem(q, k, v, options, rotary_cos, rotary_sin, cache_leftpad, out))
+        problem = self._problem(q, k, v, options, rotary_cos, rotary_sin, cache_leftpad, out, sinks, counts, sequences)
+        padded, self._padded_tokens = self._padded_tokens, 0
+        out, lse = self._run(problem, counts, sequences)
+        if padded > 1 and padded == q.shape[1] and counts is None and k is None and problem.is_masked:
+            advice = "If q is padded on the right as k was, give attend the same counts"
+            warnings.warn(f"the last query is taken to be each sequence's last token. {advice}", stacklevel=2)
         return out if lse is None else (out, lse)
 
     def explain(self, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, **keywords: Any) -> Plan:
         """The path and the settings that `attend` takes with these arguments. It neither appends nor attends."""
         checks.check_keywords(KVCache.attend, keywords)
-        tensors = [keywords.pop(name, None) for name in ("rotary_cos", "rotary_sin", "cache_leftpad", "out")]
+        names = "rotary_cos", "rotary_sin", "cache_leftpad", "out", "sinks", "counts", "sequences"
+        tensors = [keywords.pop(name, None) for name in names]
         problem = self._problem(checks.check_tensor("q", q), k, v, Options(**keywords), *tensors)
         return Planner(checks.checked(problem)).describe(problem)
 
-    def truncate(self, lengths: Tensor | Sequence[int] | int) -> None:
+    def reserve(self, lengths: Sequence[int] | int) -> None:
+        """With `pages`, gives each sequence enough of them for so many tokens. A graph's replay cannot take any."""
+        wanted = self._numbers("lengths", lengths if isinstance(lengths, Sequence) else [lengths] * len(self.lengths))
+        if len(wanted) != len(self.lengths) or max(wanted) > self.max_len:
+            raise ValueError(f"lengths must be {len(self.lengths)} numbers of at most {self.max_len}, not {wanted}")
+        if self._pool:
+            self._pool.reserve(dict(enumerate(wanted)))
+
+    def truncate(self, lengths: PerSequence | int) -> None:
         """Forgets each sequence's tokens past its entry in `lengths`, and clears `overflowed`. 0 empties the cache."""
         if isinstance(lengths, Tensor | Sequence):
-            self.lengths.clamp_(max=self._per_sequence("lengths", lengths)).clamp_(min=0)
+            self.lengths.clamp_(max=self._per_sequence("lengths", lengths, len(self.lengths))).clamp_(min=0)
         else:
             longest = min(checks.check_count("lengths", lengths), self.max_len)
             self.lengths.clamp_(max=longest)
@@ -145,6 +188,11 @@ class KVCache:
             if self._encoding and longest == 0:
                 self._encoding.centre.zero_()
         self.overflowed.zero_()
+        self._known = None
+        if self._pool and self._capturing():
+            self._longest = None
+        elif self._pool:
+            self._pool.release(self._host_lengths())
 
     def read(self, index: int) -> tuple[Tensor, Tensor]:
         """Sequence `index` as float32 k and v, `[length, kv_heads, head_dim]`, with FP8's encoding undone."""
@@ -154,30 +202,74 @@ class KVCache:
 
     def _problem(
         self, q: Any, k: Any, v: Any, options: Options, cos: Any, sin: Any, leftpad: Any = None, out: Any = None,
-        counts: Any = None,
+        sinks: Any = None, counts: Any = None, sequences: Any = None,
     ) -> Problem:  # fmt: skip
         name, lead = ("k", k) if q is None else ("q", q)
         if lead.dtype != self.dtype:
             raise TypeError(f"{name} is {lead.dtype}, but the cache takes {self.dtype}")
-        if lead.shape[:1] != self.lengths.shape:
-            raise ValueError(f"{name} has shape {list(lead.shape)}, but the cache has {len(self.lengths)} sequences")
+        lengths, overflowed, room = self.lengths, self.overflowed, None if self._pool is None else self._pool.room
+        if sequences is not None:  # the kernels get copies of these sequences' state, which `_run` writes back
+            sequences = self._chosen(sequences)
+            lengths, overflowed, room = (
+                lengths[sequences],
+                overflowed[sequences],
+                None if room is None else room[sequences],
+            )
+        if lead.shape[:1] != lengths.shape:
+            whose = "the cache has" if sequences is None else "it is for"
+            raise ValueError(f"{name} has shape {list(lead.shape)}, but {whose} {len(lengths)} sequences")
+        if counts is not None:
+            counts = self._per_sequence("counts", counts, len(lengths), name, lead.shape[1] if lead.ndim > 1 else None)
+            if q is not None and isinstance(k, Tensor) and k.shape[1:2] != q.shape[1:2]:
+                raise ValueError(
+                    f"with counts, q and k need the same tokens, but are {list(q.shape)} and {list(k.shape)}"
+                )
         return Problem(
             *(q, self.k, self.v, options, out),
             rotary=None if cos is None and sin is None else Rotary(cos, sin),
-            cache=Cached(self.lengths, None, leftpad, self.page_table),
-            new=None if k is None and v is None else NewTokens(k, v, counts, self.overflowed),
+            cache=Cached(lengths, sequences, leftpad, self.page_table),
+            new=None if k is None and v is None else NewTokens(k, v, counts, overflowed, room),
+            packing=None if q is None or counts is None else Packing(seqused_q=counts),
             bounds=self._bounds,
             encoding=self._encoding,
+            sinks=sinks,
         )
 
-    def _run(self, problem: Problem) -> Results:
-        call = plan_cache.lookup(problem)
-        if new := problem.new:
-            is_first = self._encoding is not None and new.k.numel() > 0 and self._is_empty()
-            self._check_room(new.k.shape[1], new.counts)
-            if is_first:
-                self._choose_centre(problem)
-        return call(problem)
+    def _run(self, problem: Problem, counts: Any, sequences: Any) -> Results:
+        """`counts` and `sequences` are as they were given, since a list can be read without waiting for the device."""
+        call, new = plan_cache.lookup(problem), problem.new
+        if new is None:
+            return call(problem)
+        assert problem.cache
+        is_first = self._encoding is not None and new.k.numel() > 0 and self._is_empty()
+        self._check_room(problem)
+        known = None if self._pool is None else self._take_pages(problem, counts, sequences)
+        if is_first:
+            self._choose_centre(problem)
+        if self._pool and sequences is not None:
+            problem.new = new._replace(room=self._pool.room[problem.cache.cache_batch_idx])
+        results, self._known = call(problem), known
+        if sequences is not None:
+            self.lengths[problem.cache.cache_batch_idx] = problem.cache.cache_seqlens
+            self.overflowed[problem.cache.cache_batch_idx] = new.overflowed
+        return results
+
+    def _take_pages(self, problem: Problem, counts: Any, sequences: Any) -> list[int] | None:
+        """Returns the lengths after the call, unless it is being captured."""
+        assert problem.new and self._pool
+        if self._capturing():
+            return None
+        (batch, tokens, _, _), lengths = problem.new.k.shape, self._host_lengths().copy()
+        rows = range(batch) if sequences is None else checks.on_host(sequences)
+        for b, count in zip(rows, [tokens] * batch if counts is None else checks.on_host(counts), strict=True):
+            lengths[b] += min(max(count, 0), tokens)
+        self._pool.reserve({b: lengths[b] for b in rows})
+        return lengths
+
+    def _host_lengths(self) -> list[int]:
+        if self._known is None or self._longest is None:
+            self._known = self.lengths.tolist()
+        return self._known
 
     def _is_empty(self) -> bool:
         """False in a graph, which may be replayed on a cache that no longer is."""
@@ -196,14 +288,17 @@ class KVCache:
         is_token = (positions < (tokens if counts is None else counts[:, None])).expand(batch, -1)
         self._encoding.centre.copy_(cache.centre_of(keys.flatten(0, 1), is_token.flatten(), self._encoding))
 
-    def _check_room(self, tokens: int, counts: Tensor | None) -> None:
+    def _check_room(self, problem: Problem) -> None:
         """Waits for the device only when the host's bound cannot vouch for the room."""
+        assert problem.new and problem.cache
+        tokens, counts, rows = problem.new.k.shape[1], problem.new.counts, problem.cache.cache_batch_idx
         if self._capturing():
             self._longest = None
         elif self._longest is not None and self._longest + tokens <= self.max_len:
             self._longest += tokens
         else:
-            wanted = self.lengths + (tokens if counts is None else counts.clamp(0, tokens))
+            wanted = self.lengths.clone()
+            wanted[slice(None) if rows is None else rows] += tokens if counts is None else counts.clamp(0, tokens)
             longest, index = (int(x) for x in wanted.max(0))
             if longest > self.max_len:
                 raise ValueError(f"sequence {index} would have {longest} tokens, but max_len is {self.max_len}")
@@ -216,12 +311,27 @@ class KVCache:
         with devices.current(self.device):
             return torch.cuda.is_current_stream_capturing()
 
-    def _per_sequence(self, name: str, values: Tensor | Sequence[int], most: int | None = None) -> Tensor:
+    def _chosen(self, sequences: PerSequence) -> Tensor:
+        """Outside a graph's capture, a tensor is read to check it, which waits for the device."""
+        chosen = self._per_sequence("sequences", sequences, None)
+        if not self._capturing():
+            rows, batch = checks.on_host(sequences), len(self.lengths)
+            if len(set(rows)) < len(rows) or not all(0 <= row < batch for row in rows):
+                raise ValueError(f"sequences must be distinct numbers from 0 to {batch - 1}, not {list(rows)}")
+        return chosen
+
+    def _per_sequence(
+        self, name: str, values: PerSequence, batch: int | None, of: str = "", most: int | None = None
+    ) -> Tensor:
         if isinstance(values, Sequence):
-            numbers = [checks.check_count(f"each of {name}", value) for value in values]
+            numbers = self._numbers(name, values)
             if most is not None and max(numbers, default=0) > most:
-                raise ValueError(f"{name} asks for {max(numbers)} tokens, but k has {most}")
+                raise ValueError(f"{name} asks for {max(numbers)} tokens, but {of} has {most}")
             values = torch.tensor(numbers, dtype=torch.int32, device=self.device)
         checks.check_int32(name, values, self.device)
-        checks.check_entries(name, values, len(self.lengths))
+        checks.check_entries(name, values, values.numel() if batch is None else batch)
         return values
+
+    @staticmethod
+    def _numbers(name: str, values: Sequence[int]) -> list[int]:
+        return [checks.check_count(f"each of {name}", value) for value in values]

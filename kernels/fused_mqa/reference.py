@@ -24,12 +24,16 @@ def attention(
     softcap: float = 0.0,
     return_softmax_lse: bool = False,
     rows: Tensor | None = None,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """Attention of q over k and v, in q's dtype, with memory linear in the length.
 
     Masks align bottom-right: query i stands at key position `i + kv_len - q_len`, and sees `window_size[0]` keys
     before that and `window_size[1]` after it. A negative side is unbounded, and `causal` makes the right side 0.
-    A row that sees no key gives 0, and an LSE of -inf.
+    With `attention_chunk`, positions are cut into chunks of that many, and a query sees no key outside its own.
+    A row that sees no key gives 0, and an LSE of -inf. `sinks` holds a logit for each head, which joins the softmax's
+    denominator and the LSE, and has no value.
 
     `rows`, a 1-D tensor of query indices, computes only those: the output is `[batch, len(rows), heads, dim]`.
     With `return_softmax_lse` the result is `(out, lse)`; lse is `[batch, heads, seq]`, in natural log.
@@ -39,10 +43,12 @@ def attention(
     scale = head_dim**-0.5 if softmax_scale is None else softmax_scale
     out = q.new_zeros(batch, count, heads, v.shape[-1])
     lse = q.new_full((batch, heads, count), -torch.inf, dtype=dtype)
-    for batches, chunk, _, hidden, keys, values in _pieces(q, k, v, rows, causal, window_size):
+    if sinks is not None:
+        lse[:] = sinks[:, None]
+    for batches, chunk, _, hidden, keys, values in _pieces(q, k, v, rows, causal, window_size, attention_chunk):
         queries = q[batches, chunk if rows is None else rows[chunk].to(q.device)]
         scores = _scores(_grouped(queries.to(dtype), k.shape[2]), keys, scale, softcap)
-        weights, total, row_lse = _exponentials(scores, hidden)
+        weights, total, row_lse = _exponentials(scores, hidden, sinks)
         out[batches, chunk] = _ungrouped(weights @ values / total, heads)
         lse[batches, :, chunk] = row_lse.view(len(queries), heads, -1)
     return (out, lse) if return_softmax_lse else out
@@ -59,15 +65,17 @@ def gradients(
     softmax_scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A loss's gradients in q, k and v, given those in `attention`'s output and LSE. Memory is linear in the length."""
     dtype, kv_heads = _working_dtype(q), k.shape[2]
     scale = q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale
     d_q, d_k, d_v = q.new_zeros(q.shape), *(x.new_zeros(x.shape, dtype=dtype) for x in (k, v))
-    for batches, chunk, span, hidden, keys, values in _pieces(q, k, v, None, causal, window_size):
+    for batches, chunk, span, hidden, keys, values in _pieces(q, k, v, None, causal, window_size, attention_chunk):
         queries, d_rows = (_grouped(x[batches, chunk].to(dtype), kv_heads) for x in (q, d_out))
         scores = _scores(queries, keys, scale, softcap)
-        weights, total, _ = _exponentials(scores, hidden)
+        weights, total, _ = _exponentials(scores, hidden, sinks)
         weights /= total
         d_weights = d_rows @ values.mT
         d_weights -= torch.linalg.vecdot(weights, d_weights)[..., None]
@@ -80,6 +88,14 @@ def gradients(
         d_k[batches, span] += (d_scores.mT @ queries * scale).transpose(1, 2)
         d_v[batches, span] += (weights.mT @ d_rows).transpose(1, 2)
     return d_q, d_k.to(q.dtype), d_v.to(q.dtype)
+
+
+def sink_gradients(sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None) -> Tensor:
+    """The same loss's gradient in `sinks`. A row with an LSE of -inf belongs to no sequence, and adds nothing."""
+    slope = -(out.to(lse.dtype) * d_out).sum(-1).mT
+    if d_lse is not None:
+        slope = slope + d_lse
+    return torch.where(lse == -torch.inf, 0, torch.exp(sinks[:, None] - lse) * slope).sum((0, 2)).to(sinks.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True, positions: Tensor | None = None) -> Tensor:
@@ -141,14 +157,21 @@ def _working_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
-def _hidden(positions: Tensor, keys: Tensor, left: int, right: int) -> Tensor:
-    """`[rows, keys]`: true where the key lies outside the row's window."""
+def _hidden(positions: Tensor, keys: Tensor, left: int, right: int, attention_chunk: int) -> Tensor:
+    """`[rows, keys]`: true where the key lies outside the row's window or its chunk."""
     ahead = keys - positions[:, None]
-    return ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
+    hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
+    return hidden | (keys // attention_chunk != positions[:, None] // attention_chunk) if attention_chunk else hidden
 
 
 def _pieces(
-    q: Tensor, k: Tensor, v: Tensor, rows: Tensor | None, causal: bool, window_size: tuple[int, int]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Tensor | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    attention_chunk: int,
 ) -> Iterator[tuple[slice, slice, slice, Tensor, Tensor, Tensor]]:
     """Slices of the batch, of `rows` and of the keys that those see; the mask; and k and v, heads first and widened."""
     (batch, q_len, heads, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
@@ -168,8 +191,12 @@ def _pieces(
             chunk = slice(r, r + row_step)
             first = 0 if left < 0 else max(0, min(indices[chunk]) + shift - left)
             end = kv_len if right < 0 else min(kv_len, max(indices[chunk]) + shift + right + 1)
+            if attention_chunk:
+                first = max(first, (min(indices[chunk]) + shift) // attention_chunk * attention_chunk)
             if first < end:
-                hidden = _hidden(positions[chunk], torch.arange(first, end, device=q.device), left, right)
+                hidden = _hidden(
+                    positions[chunk], torch.arange(first, end, device=q.device), left, right, attention_chunk
+                )
                 yield batches, chunk, slice(first, end), hidden, keys[:, :, first:end], values[:, :, first:end]
 
 
@@ -187,10 +214,13 @@ def _scores(q: Tensor, k: Tensor, scale: float, softcap: float) -> Tensor:
     return softcap * torch.tanh(scores / softcap) if softcap > 0 else scores
 
 
-def _exponentials(scores: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _exponentials(scores: Tensor, hidden: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The softmax's numerators and denominators, and the LSE."""
     scores, empty = scores.unflatten(2, (-1, len(hidden))).masked_fill(hidden, -torch.inf), hidden.all(-1, keepdim=True)
+    if sinks is not None:  # as one more key, whose weight is dropped at the end
+        column = sinks.to(scores.dtype).reshape(1, *scores.shape[1:3], 1, 1)
+        scores, empty = torch.cat((scores, column.expand(*scores.shape[:4], 1)), -1), empty & (column == -torch.inf)
     top = scores.detach().amax(-1, keepdim=True).masked_fill(empty, 0)
     weights = torch.exp(scores - top)
-    total = weights.sum(-1, keepdim=True).masked_fill(empty, 1)
+    total, weights = weights.sum(-1, keepdim=True).masked_fill(empty, 1), weights[..., : hidden.shape[1]]
     return weights.flatten(2, 3), total.flatten(2, 3), (top + total.log()).masked_fill(empty, -torch.inf).flatten(2, 3)

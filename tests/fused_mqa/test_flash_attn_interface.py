@@ -107,12 +107,22 @@ def test_pack_gqa_is_a_hint_even_where_heads_cannot_be_packed(device):
 
 
 @pytest.mark.parametrize("function", PARAMETERS)
+def test_sinks_chunks_and_packed_queries_are_passed_on(function, draw, ints):
+    (q, k, v), cu = draw(3, 1, 9, 2, 16), ints([0, 9])
+    options = {"sinks": draw(2), "attention_chunk": 4}
+    arguments = (q[0], k[0], v[0], cu, cu, 9, 9) if "varlen" in function else (q, k, v)
+    packing = {"cu_seqlens_q": cu, "max_seqlen_q": 9} if "kvcache" in function else {}
+    out = getattr(ours, function)(q[0] if packing else arguments[0], *arguments[1:], **options, **packing)
+    assert rel_error(out.view(q.shape), exact_attention(q, k, v, **options)) < 1e-3
+
+
+@pytest.mark.parametrize("function", PARAMETERS)
 def test_what_we_cannot_compute_is_refused_by_name(function, draw, ints):
     x, cu = draw(1, 4, 1, 16), ints([0, 4])
     arguments = (x[0], x[0], x[0], cu, cu, 4, 4) if "varlen" in function else (x, x, x)
-    lacked = {"qv": x, "sinks": x, "attention_chunk": 2}
+    lacked = {"qv": x}
     if "kvcache" in function:
-        lacked |= {"cu_seqlens_q": cu, "cu_seqlens_k_new": cu}
+        lacked |= {"cu_seqlens_k_new": cu}
     for name, value in lacked.items():
         with pytest.raises(UnsupportedError, match=name):
             getattr(ours, function)(*arguments, **{name: value})

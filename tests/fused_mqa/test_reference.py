@@ -12,17 +12,21 @@ def draw(q_len, kv_len, heads=4, kv_heads=2, dtype=torch.float64):
     return [torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype) for shape in shapes]
 
 
-def row_by_row(q, k, v, causal=False, softmax_scale=8**-0.5, window_size=(-1, -1), softcap=0.0):
+def row_by_row(
+    q, k, v, causal=False, softmax_scale=8**-0.5, window_size=(-1, -1), softcap=0.0, sinks=None, attention_chunk=0
+):
     out, lse = torch.zeros_like(q), torch.zeros_like(q[..., 0].mT)
     left, right = window_size[0], 0 if causal else window_size[1]
     k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for x in (k, v))
     for i in range(q.shape[1]):
         at = i + k.shape[1] - q.shape[1]
         seen = [j for j in range(k.shape[1]) if (left < 0 or j >= at - left) and (right < 0 or j <= at + right)]
+        seen = [j for j in seen if not attention_chunk or j // attention_chunk == at // attention_chunk]
         scores = torch.einsum("bhd,bjhd->bhj", q[:, i], k[:, seen]) * softmax_scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        out[:, i], lse[:, :, i] = torch.einsum("bhj,bjhd->bhd", scores.softmax(-1), v[:, seen]), scores.logsumexp(-1)
+        lse[:, :, i] = scores.logsumexp(-1) if sinks is None else scores.logsumexp(-1).logaddexp(sinks)
+        out[:, i] = torch.einsum("bhj,bjhd->bhd", (scores - lse[:, :, i, None]).exp(), v[:, seen])
     return out, lse
 
 
@@ -37,6 +41,8 @@ def row_by_row(q, k, v, causal=False, softmax_scale=8**-0.5, window_size=(-1, -1
         {"window_size": (0, -1)},
         {"window_size": (1, 3), "causal": True},
         {"softcap": 0.5},
+        {"attention_chunk": 4, "window_size": (2, -1)},
+        {"sinks": torch.tensor([1.0, -2.0, -math.inf, 900.0], dtype=torch.float64), "causal": True},
         {"softmax_scale": 0.0, "causal": True},
         {"softmax_scale": -2.0, "causal": True},
     ],

@@ -52,6 +52,7 @@ def _weights(
     masked: tl.tensor,
     logits: _Logits,
     softcap: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The softmax weights, and the same times the softcap's slope. Queries and keys may lie along either axis."""
     x, slope = scores * logits.scale, 1.0
@@ -60,7 +61,8 @@ def _weights(
         x, slope = x * logits.cap, 1 - x * x
     x -= lse
     if masked:
-        visible = (key >= diagonal - logits.left) & (key <= tl.minimum(diagonal + logits.right, k_len - 1))
+        highest = tl.minimum(sequences.highest_key(diagonal, logits.right, chunk), k_len - 1)
+        visible = (key >= sequences.lowest_key(diagonal, logits.left, chunk)) & (key <= highest)
         x = tl.where(visible, x, float("-inf"))
     weights = tl.exp2(x)
     return weights, weights * slope
@@ -72,6 +74,7 @@ def key_gradients_kernel(
     scale: tl.tensor, cap: tl.tensor, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
     step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, softcap: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> None:  # fmt: skip
     """What one query head adds to the gradients of `owned` keys. `d_k` and `d_v` have a head for each of q's."""
     batch, blocks = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
@@ -83,7 +86,7 @@ def key_gradients_kernel(
     key = first + tl.arange(0, owned)
     k_block = _load(k, keys, key, head // group, head_dim, dim)
     v_block = _load(v, keys, key, head // group, v_dim, dim)
-    seen = sequences.watching_blocks(first, owned, queries.length, keys.length, left, right, step)
+    seen = sequences.watching_blocks(first, owned, queries.length, keys.length, left, right, chunk, step)
     stats += first_tile(batch, sequence, head, slots).to(tl.int64) * (2 * TILE)
     k_sum, v_sum = tl.zeros([owned, dim], tl.float32), tl.zeros([owned, dim], tl.float32)
     for block in range(seen.first, seen.stop):
@@ -94,7 +97,9 @@ def key_gradients_kernel(
         lse, mean = tl.load(at)[None, :], tl.load(at + TILE)[None, :]
         diagonal, masked = token + keys.length - queries.length, (block < seen.whole_first) | (block >= seen.whole_stop)
         scores = dot(k_block, tl.trans(q_tile))
-        weights, slopes = _weights(scores, lse, diagonal[None, :], key[:, None], keys.length, masked, logits, softcap)
+        weights, slopes = _weights(
+            scores, lse, diagonal[None, :], key[:, None], keys.length, masked, logits, softcap, chunk
+        )
         v_sum = dot(narrow(weights, q_tile.dtype), d_out_tile, v_sum)
         d_scores = slopes * (dot(v_block, tl.trans(d_out_tile)) - mean)
         k_sum = dot(narrow(d_scores, q_tile.dtype), q_tile, k_sum)
@@ -108,6 +113,7 @@ def query_gradients_kernel(
     scale: tl.tensor, cap: tl.tensor, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
     step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, softcap: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, tiles = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
     head = tl.program_id(0) // tiles
@@ -122,14 +128,16 @@ def query_gradients_kernel(
     lse = tl.load(at, mask=token < queries.length, other=float("inf"))[:, None]
     mean = tl.load(at + TILE, mask=token < queries.length, other=0.0)[:, None]
     last = tl.minimum(first + owned, queries.length) - 1
-    seen = sequences.visible_blocks(first, last, queries.length, keys.length, left, right, step)
+    seen = sequences.visible_blocks(first, last, queries.length, keys.length, left, right, chunk, step)
     q_sum = tl.zeros([owned, dim], tl.float32)
     for block in range(seen.first, seen.stop):
         key, masked = block * step + tl.arange(0, step), (block < seen.whole_first) | (block >= seen.whole_stop)
         k_block = _load(k, keys, key, head // group, head_dim, dim)
         v_block = _load(v, keys, key, head // group, v_dim, dim)
         scores = dot(q_tile, tl.trans(k_block))
-        _, slopes = _weights(scores, lse, (token + offset)[:, None], key[None, :], keys.length, masked, logits, softcap)
+        _, slopes = _weights(
+            scores, lse, (token + offset)[:, None], key[None, :], keys.length, masked, logits, softcap, chunk
+        )
         d_scores = slopes * (dot(d_out_tile, tl.trans(v_block)) - mean)
         q_sum = dot(narrow(d_scores, q_tile.dtype), k_block, q_sum)
     _store(d_q, queries, token, head, q_sum * gain, head_dim)
@@ -145,6 +153,7 @@ def launch(
         query_gradients_kernel if of_queries else key_gradients_kernel,
         *(owned, step, problem.head_dim, problem.v_dim, problem.tile_dim),
         ("hardware" if hopper else "exact") if problem.options.softcap else None,
+        problem.options.attention_chunk,
         num_warps=8 if owned * problem.tile_dim >= 128 * 128 else 4,
         num_stages=stages,
     )[((problem.q_slots(owned) if of_queries else problem.k_slots(owned)) * problem.heads,)](

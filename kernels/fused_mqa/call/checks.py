@@ -17,6 +17,7 @@ from fused_mqa.config import KernelConfig, UnsupportedError
 
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_HEAD_DIM = 256
+MAX_REQUESTS = 4096  # of packed queries over a cache, whose schedule is worked out in one program's registers
 
 
 def checked(problem: Problem) -> Problem:
@@ -44,6 +45,8 @@ def check_traits(problem: Problem) -> Options:
         _check_rotary(problem)
     if problem.out is not None and check_tensor("out", problem.out, device).dtype != problem.out_dtype:
         raise TypeError(f"out must be {problem.out_dtype}, not {problem.out.dtype}")
+    if problem.sinks is not None and check_tensor("sinks", problem.sinks, device).dtype not in (*DTYPES, torch.float32):
+        raise TypeError(f"sinks must be float16, bfloat16 or float32, not {problem.sinks.dtype}")
     return _check_options(problem)
 
 
@@ -76,6 +79,8 @@ def check_sizes(problem: Problem) -> None:
                 raise ValueError(f"{name} must be {wanted}, not {x.dtype} {list(x.shape)}")
     if problem.rotary is not None:
         _check_rotary_sizes(problem, batch)
+    if problem.sinks is not None and problem.sinks.shape != (problem.heads,):
+        raise ValueError(f"sinks must be [{problem.heads}], one for each head of q, not {list(problem.sinks.shape)}")
     if problem.out is not None and problem.out.shape != problem.out_shape:
         wanted_shape, shape = (list(x)[int(problem.packs_q) :] for x in (problem.out_shape, problem.out.shape))
         raise ValueError(f"out must have shape {wanted_shape}, not {shape}")
@@ -179,6 +184,8 @@ def _check_qkv(problem: Problem) -> None:
 
 def _check_new_tokens(problem: Problem) -> None:
     assert problem.new is not None and problem.cache is not None
+    if problem.packs_q:
+        raise UnsupportedError("k and v cannot be appended beside cu_seqlens_q: write them into the cache beforehand")
     if problem.new.k is None or problem.new.v is None:
         raise ValueError("k and v must be given together")
     if problem.cache.cache_seqlens is None and problem.host_length is None:
@@ -235,6 +242,7 @@ def _check_options(problem: Problem) -> Options:
         seed=check_count("seed", given.seed),
         iterations=iterations if given.incoherent and not is_rounded else 0,
         qk_int8=bool(given.qk_int8),
+        attention_chunk=min(check_count("attention_chunk", on_host(given.attention_chunk)), UNBOUNDED),
     )
 
 
@@ -266,6 +274,11 @@ def _check_packing(problem: Problem) -> None:
         if x is not None:
             _check_rank(name, x, 1)
     batch = problem.sequences
+    if problem.cache is not None and cu_q is not None:
+        if batch < 0:
+            raise ValueError("cu_seqlens_q must have batch + 1 entries, but is empty")
+        if batch > MAX_REQUESTS:
+            raise UnsupportedError(f"cu_seqlens_q describes {batch} requests; the limit is {MAX_REQUESTS}")
     k_entries = batch + 1 if cu_k is None else cu_k.shape[0]
     if batch < 0 or k_entries != batch + 1:
         raise ValueError(

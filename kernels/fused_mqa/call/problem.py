@@ -41,6 +41,7 @@ class Options(NamedTuple):
     seed: int = 42
     iterations: int = 1
     qk_int8: bool = False
+    attention_chunk: int = 0
 
 
 class Upstream(NamedTuple):
@@ -59,7 +60,7 @@ class Bounds(NamedTuple):
     """In a packed batch, these two guide the choice of tiles."""
     max_seqlen_k: Any = None
     max_len: Any = None
-    """The room of a `KVCache`'s sequence, which may end inside a page."""
+    """The room of a sequence, where k does not tell: a `KVCache`'s may end inside a page."""
 
 
 @dataclass
@@ -83,12 +84,14 @@ class Problem:
     encoding: Encoding | None = None
     upstream: Upstream | None = None
     """With it, the call is the backward pass."""
+    sinks: Any = None
 
     @staticmethod
     def of(q: Any, k: Any, v: Any, keywords: dict[str, Any], is_cached: bool = False) -> "Problem":
         """Sorts an entry point's keywords into their groups, by name. The caller refuses unknown ones."""
         options = Options(**{name: x for name, x in keywords.items() if name in Options._fields})
         problem = Problem(q, k, v, options, keywords.get("out"), descales=group_of(Descales, keywords))
+        problem.sinks = keywords.get("sinks")
         if keywords.get("rotary_cos") is not None or keywords.get("rotary_sin") is not None:
             problem.rotary = group_of(Rotary, keywords)
         if is_cached:
@@ -100,8 +103,8 @@ class Problem:
     @property
     def groups(self) -> tuple[Any, ...]:
         """Every tensor of the call but q, k and v is in one of these."""
-        out = None if self.out is None else (self.out,)
-        return out, self.rotary, self.descales, self.cache, self.new, self.packing, self.encoding, self.upstream
+        loose = None if self.out is None and self.sinks is None else (self.out, self.sinks)
+        return loose, self.rotary, self.descales, self.cache, self.new, self.packing, self.encoding, self.upstream
 
     @property
     def lead(self) -> Tensor:
@@ -129,7 +132,7 @@ class Problem:
 
     @property
     def max_k(self) -> int:
-        return self.k.shape[1] if self.bounds.max_seqlen_k is None else self.bounds.max_seqlen_k
+        return self.capacity if self.bounds.max_seqlen_k is None else self.bounds.max_seqlen_k
 
     @property
     def capacity(self) -> int:
@@ -138,6 +141,11 @@ class Problem:
             return self.bounds.max_len
         cache = self.cache
         return self.k.shape[1] * (1 if cache is None or cache.page_table is None else cache.page_table.shape[1])
+
+    @property
+    def page_size(self) -> int:
+        """0 without pages."""
+        return 0 if self.cache is None or self.cache.page_table is None else self.k.shape[1]
 
     @property
     def heads(self) -> int:
@@ -180,7 +188,7 @@ class Problem:
     @property
     def sizes(self) -> tuple[int, int, int]:
         """The arguments that `sequences.SIZES` names."""
-        return self.sequences, self.q.shape[1], self.k.shape[1]
+        return self.sequences, self.q.shape[1], self.capacity
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -189,9 +197,20 @@ class Problem:
         return left if 0 <= left < k_len else k_len, right if 0 <= right < q_len else q_len
 
     @property
+    def has_left_edge(self) -> bool:
+        """Whether a query may be too late to see its sequence's first key."""
+        return self.options.window_size[0] >= 0 or self.options.attention_chunk > 0
+
+    @property
+    def needs_true_logits(self) -> bool:
+        """Whether it shows if a constant is taken off all of a row's logits."""
+        return self.options.return_softmax_lse or self.sinks is not None
+
+    @property
     def mask(self) -> dict[str, Any]:
-        """What shapes the scores, as keywords that FA3 and the reference take."""
-        return {name: getattr(self.options, name) for name in ("softmax_scale", "window_size", "softcap")}
+        """What shapes the weights, as keywords of the reference."""
+        names = "softmax_scale", "window_size", "softcap", "attention_chunk"
+        return {name: getattr(self.options, name) for name in names} | {"sinks": self.sinks}
 
     @property
     def logit_factors(self) -> tuple[float, float]:
@@ -200,20 +219,20 @@ class Problem:
         return scale / softcap if softcap else scale * _LOG2_E, softcap * _LOG2_E
 
     @property
-    def queries_advance(self) -> bool:
-        """For RoPE over a cache. Without a causal mask or a window, FA3 puts every query at the first new position."""
-        return self.options.window_size != (-1, -1)
+    def is_masked(self) -> bool:
+        """If not, RoPE over a cache puts every query at the first new position, as FA3 does."""
+        return self.options.window_size != (-1, -1) or self.options.attention_chunk > 0
 
     @property
     def is_empty(self) -> bool:
         return self.q.numel() == 0 or self.k.numel() == 0 or self.sequences == 0
 
-    def q_slots(self, size: int) -> int:
-        """How many pieces of `size` tokens cover every sequence's queries: see `sequences`."""
-        return _slots(self.q.shape[1], size, self.sequences, self.packs_q)
+    def q_slots(self, size: int, per_token: int = 1) -> int:
+        """How many pieces of `size` rows cover every sequence's queries: see `sequences`."""
+        return _slots(self.q.shape[1] * per_token, size, self.sequences, self.packs_q)
 
     def k_slots(self, size: int) -> int:
-        return _slots(self.k.shape[1], size, self.sequences, self.packs_k)
+        return _slots(self.capacity, size, self.sequences, self.packs_k)
 
     def new_like(self, x: Tensor, heads: int | None = None) -> Tensor:
         """A contiguous tensor for kernels to fill. Tokens that no sequence owns hold zeros."""
@@ -241,7 +260,7 @@ class Problem:
             return before, before
         tokens = self.new.k.shape[1]
         wanted = before + (tokens if self.new.counts is None else self.new.counts.clamp(0, tokens))
-        return before, torch.where(wanted <= limit, wanted, before)
+        return before, torch.where(wanted <= (limit if self.new.room is None else self.new.room), wanted, before)
 
     def after_append(self, q: Any, lengths: Tensor | None) -> "Problem":
         """What is left once the new tokens are in the cache, and RoPE has made `q`."""
@@ -250,9 +269,10 @@ class Problem:
         return replace(self, q=q, cache=cache, new=None, rotary=None, host_length=None)
 
 
-def is_tracked(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def is_tracked(q: Tensor, k: Tensor, v: Tensor, sinks: Any = None) -> bool:
     """Whether autograd follows a call on these."""
-    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    learns_sinks = getattr(sinks, "requires_grad", False)
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or learns_sinks)
 
 
 def _slots(rows: int, size: int, sequences: int, is_packed: bool) -> int:

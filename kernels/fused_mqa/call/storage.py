@@ -8,6 +8,8 @@ Each group holds tensors or None, under the names of the arguments that they cam
 | Packed  | [1, tokens, kv_heads, dim]          | `Packing`                          |
 | Cached  | [rows, max_len, kv_heads, dim]      | `Cached`                           |
 | Paged   | [pages, page_size, kv_heads, dim]   | `Cached`, with its `page_table`    |
+
+Over a cache, a `Packing` describes the queries alone.
 """
 
 from typing import Any, NamedTuple
@@ -40,7 +42,7 @@ class Cached(NamedTuple):
 
 
 class NewTokens(NamedTuple):
-    """Keys and values that go into the cache before it is read. The last two fields are a `KVCache`'s."""
+    """Keys and values that go into the cache before it is read. The last three fields are a `KVCache`'s."""
 
     k: Any = None
     v: Any = None
@@ -48,6 +50,8 @@ class NewTokens(NamedTuple):
     """How many of them each sequence takes."""
     overflowed: Any = None
     """With it, the call advances `cache_seqlens`, and flags here the sequences that had no room."""
+    room: Any = None
+    """The tokens that each sequence has pages for, where that may be less than the capacity."""
 
 
 class Rotary(NamedTuple):

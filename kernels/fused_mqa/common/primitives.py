@@ -36,6 +36,14 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """e4m3 as a 16-bit `dtype`, which holds all its values."""
+    if INTERPRETED and x.dtype != dtype:  # the interpreter converts to bfloat16 from float32 only
+        x = x.to(tl.float32)
+    return x.to(dtype)
+
+
+@triton.jit
 def _nearest_integer(x: tl.tensor) -> tl.tensor:
     # Beside 1.5 x 2**23, a float32 has no bits left for a fraction.
     return (x + 12582912.0) - 12582912.0
@@ -45,6 +53,17 @@ def _nearest_integer(x: tl.tensor) -> tl.tensor:
 def power_of_two_above(x: tl.tensor) -> tl.tensor:
     """The least that is no less than the positive float32 `x`."""
     return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def add_sink(lse: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The share of the weight that a row's keys keep beside its sink, and its LSE then. Both LSEs are in base 2."""
+    sink = sink.to(tl.float32) * LOG2_E
+    top = tl.maximum(tl.maximum(lse, sink), -3.0e38)
+    own = tl.exp2(lse - top)
+    total = own + tl.exp2(sink - top)
+    divisor = tl.where(total == 0, 1.0, total)
+    return own / divisor, tl.where(total == 0, float("-inf"), top + tl.log2(divisor))
 
 
 @triton.jit

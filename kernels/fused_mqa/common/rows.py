@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_mqa.call.problem import Problem
+from fused_mqa.call.storage import contiguous
 from fused_mqa.common import sequences
 from fused_mqa.common.primitives import narrow
 from fused_mqa.common.sequences import Batch, Span
@@ -21,6 +22,10 @@ class Strided(NamedTuple):
     entry_step: tl.tensor
     row_step: tl.tensor
     head_step: tl.tensor
+    page_table: tl.tensor = None
+    """With it, the tensor's entries are pages, and a sequence's entry is a row of this table."""
+    table_step: tl.tensor = None
+    page_size: tl.constexpr = None
 
 
 class Rope(NamedTuple):
@@ -41,6 +46,14 @@ def strided(x: torch.Tensor) -> Strided:
     return Strided(x, steps[0] * (shape[0] > 1), steps[1] * (shape[1] > 1), steps[2] * (shape[2] > 1))
 
 
+def stored(problem: Problem, k: torch.Tensor, v: torch.Tensor) -> tuple[Strided, Strided]:
+    """Keys and values that are laid out as the problem's, in pages or not."""
+    if problem.cache is None or (table := contiguous(problem.cache.page_table)) is None:
+        return strided(k), strided(v)
+    pages = table, table.stride(0), tl.constexpr(problem.page_size)
+    return Strided(*strided(k)[:4], *pages), Strided(*strided(v)[:4], *pages)
+
+
 def rope_of(problem: Problem) -> Rope:
     if problem.rotary is None:
         return _NO_ROPE
@@ -51,10 +64,12 @@ def rope_of(problem: Problem) -> Rope:
 @triton.jit
 def starts(x: Strided, span: Span, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     """A column of pointers to the rows of `token` and `head`."""
-    row = (span.start + token).to(tl.int64)
-    return (x.data + span.entry.to(tl.int64) * x.entry_step + row * x.row_step + head.to(tl.int64) * x.head_step)[
-        :, None
-    ]
+    entry, row = span.entry.to(tl.int64), span.start + token
+    if x.page_table is not None:
+        size = tl.cast(x.page_size, tl.uint32)
+        page, row = row.to(tl.uint32) // size, row.to(tl.uint32) % size
+        entry = tl.load(x.page_table + entry * x.table_step + page, mask=token < span.length, other=0).to(tl.int64)
+    return (x.data + entry * x.entry_step + row.to(tl.int64) * x.row_step + head.to(tl.int64) * x.head_step)[:, None]
 
 
 @triton.jit
@@ -121,18 +136,18 @@ def _angles(rope: Rope, position: tl.tensor, pair: tl.tensor, rotates: tl.tensor
 
 @triton.jit
 def piece(
-    batch: Batch, slot: tl.tensor, size: tl.constexpr, of_queries: tl.constexpr
+    batch: Batch, slot: tl.tensor, size: tl.constexpr, of_queries: tl.constexpr, per_token: tl.constexpr = 1
 ) -> tuple[tl.tensor, Span, tl.tensor, tl.tensor]:
-    """The sequence that owns `slot`, its rows, the slot's first token, and the position of the sequence's first row."""
+    """The sequence that owns `slot`, its rows, the slot's first place, and the position of the sequence's first row."""
     offsets = batch.tables.cu_q if of_queries else batch.tables.cu_k
     rows = batch.q_rows if of_queries else batch.k_rows
-    sequence = sequences.owner(offsets, rows, batch.count, slot, size)
+    sequence = sequences.owner(offsets, rows, batch.count, slot, size, per_token)
     span, origin = sequences.keys(batch, sequence), slot * 0
     if of_queries:
         k_len, span = span.length, sequences.queries(batch, sequence)
         origin = k_len - span.length
-    first = (slot - sequences.first_slot(offsets, rows, sequence, size)) * size
-    return sequence, span, tl.where(first < 0, span.length, first), origin
+    first = (slot - sequences.first_slot(offsets, rows, sequence, size, per_token)) * size
+    return sequence, span, tl.where(first < 0, span.length * per_token, first), origin
 
 
 @triton.jit

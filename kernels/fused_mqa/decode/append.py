@@ -27,11 +27,11 @@ BLOCK_ROWS = tl.constexpr(16)
 @triton.jit(do_not_specialize=Sizes._fields)
 def append_kernel(
     q: View, q_out: tl.tensor, k: View, v: View, cache: Cache, lengths: Lengths, k_descale: Descale, v_descale: Descale,
-    centre: tl.tensor, rotations: Rotations, batch: tl.tensor, q_len: tl.tensor, capacity: tl.tensor, cached: tl.tensor,
-    new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
+    centre: tl.tensor, rotations: Rotations, batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor,
+    cached: tl.tensor, new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes `BLOCK_ROWS` (token, head) rows of one sequence: of k and v, or after those of q."""
-    sizes = Sizes(batch, q_len, capacity, cached, new, left, right, workers)
+    sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
     pdl.await_previous_kernel(spec.hopper)
     pdl.release_next_kernel(spec.hopper)
     kv_blocks = tl.cdiv(new * spec.kv_heads, BLOCK_ROWS)
@@ -143,9 +143,8 @@ def advance_kernel(
     pdl.release_next_kernel(HOPPER)
     b = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = b < batch
-    sizes = Sizes(batch, 0, capacity, 0, new, 0, 0, 0)
-    cached, wanted = scheduler.wanted_extent(lengths, sizes, tl.minimum(b, batch - 1))
-    fits = cached + wanted <= capacity
+    sizes = Sizes(batch, 0, 0, capacity, 0, new, 0, 0, 0)
+    cached, wanted, fits = scheduler.wanted_extent(lengths, sizes, tl.minimum(b, batch - 1))
     # Other threads may hold copies of the same length, and must all have read it.
     tl.debug_barrier()
     tl.store(lengths.cached + b, cached + wanted, live & fits)

@@ -33,7 +33,9 @@ class DecodeSpec:
     pairs: bool  # whether FP8 keys and values are loaded two at a time
     split: bool  # whether a sequence's keys may be shared among workers
     batch_block: int  # the persistent schedule holds this many lengths in registers; 0 for the fixed schedule
-    after_append: bool  # whether the append kernel runs just before
+    chunk: int  # the `attention_chunk`
+    leaves_long: bool  # whether a sequence of more than `Sizes.q_len` queries is another kernel's
+    follows: str  # the kernel just before, if it is the call's own `append` or `prefill`
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class CombineSpec:
     v_dim: int
     block_k: int
     batch_block: int
+    chunk: int
+    leaves_long: bool
     rows: int  # a program merges `dims` values of each of `rows` rows, `parts` partial results at a time
     parts: int
     dims: int
@@ -64,7 +68,7 @@ class AppendSpec:
     block_d: int
     rotary_dim: int
     interleaved: bool
-    queries_advance: bool  # see Problem
+    queries_advance: bool  # see Problem.is_masked
 
 
 class Lengths(NamedTuple):
@@ -73,15 +77,21 @@ class Lengths(NamedTuple):
     cached: Any
     new: Any
     leftpad: Any
+    room: Any
+    cu_q: Any  # these two are those of `storage.Packing`
+    used_q: Any
 
 
 class Factors(NamedTuple):
-    """What makes true values of stored ones. Each is None if there is nothing to do."""
+    """What makes true values and weights of stored ones. A tensor is None if there is nothing to do."""
 
     q_descale: Any
     k_descale: Any
     v_descale: Any
     centre: Any  # [kv_heads, head_dim]: what an FP8 `KVCache` has taken off its keys
+    sinks: Any
+    scale: Any
+    softcap: Any
 
 
 class Rotations(NamedTuple):
@@ -99,7 +109,8 @@ class Sizes(NamedTuple):
     """Run-time integers. Kernels take them one by one, since Triton specialises on any integer inside a tuple."""
 
     batch: Any
-    q_len: Any
+    q_len: Any  # the queries of a sequence that are taken at once
+    q_rows: Any  # of a batch entry of q
     capacity: Any
     cached: Any
     new: Any
@@ -109,6 +120,6 @@ class Sizes(NamedTuple):
 
 
 class Destinations(NamedTuple):
-    out: Any  # [batch, q_len, heads, v_dim]
-    lse: Any  # [batch, heads, q_len], or None
+    out: Any  # [entry, row, heads, v_dim]
+    lse: Any  # [entry, heads, row], or None
     partials: Any  # float32 [q_len * heads, slots, v_dim] and after it [q_len * heads, slots], or None

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fused_mqa.common import sequences
 from fused_mqa.common.primitives import LN_2, narrow
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Destinations, Lengths, Sizes
@@ -11,13 +12,13 @@ from fused_mqa.sm90 import pdl
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def combine_kernel(
-    lengths: Lengths, results: Destinations, batch: tl.tensor, q_len: tl.tensor, capacity: tl.tensor, cached: tl.tensor,
-    new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
+    lengths: Lengths, results: Destinations, batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor,
+    cached: tl.tensor, new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = spec.rows
     PARTS: tl.constexpr = spec.parts
     DIMS: tl.constexpr = spec.dims
-    sizes = Sizes(batch, q_len, capacity, cached, new, left, right, workers)
+    sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
     pdl.release_next_kernel(spec.hopper and spec.releases_early)
     rows = q_len * spec.heads
     job, row = tl.program_id(0) * ROWS // rows, tl.program_id(0) * ROWS % rows
@@ -27,6 +28,7 @@ def combine_kernel(
     in_head = dims < spec.v_dim
     # The attention kernel does not write the lengths, so this part runs beside it.
     b, first_worker, count = scheduler.split_sequence(lengths, sizes, job, spec)
+    queries = sequences.span_of(lengths.cu_q, lengths.used_q, q_rows, b)
     slots = scheduler.count_slots(sizes, spec)
     first = row * slots + scheduler.partial_slot(first_worker, b, spec)
     outs, lses = results.partials + first * spec.v_dim, results.partials + rows * slots * spec.v_dim + first
@@ -48,10 +50,11 @@ def combine_kernel(
             top, total = new_top, total * decay + added
             out = out * decay + tl.sum(partial * weights, -2, keep_dims=ROWS > 1)
 
-        divisor, first_row = tl.where(total == 0, 1, total), b.to(tl.int64) * rows
+        divisor, entry = tl.where(total == 0, 1, total), queries.entry.to(tl.int64)
+        first_row, exists = (entry * q_rows + queries.start) * spec.heads, row < queries.length * spec.heads
         result = narrow(out * (1 / divisor), results.out.dtype.element_ty)
-        tl.store(results.out + (first_row + row) * spec.v_dim + dims, result, in_head)
+        tl.store(results.out + (first_row + row) * spec.v_dim + dims, result, in_head & exists)
         if results.lse is not None:
             merged = tl.where(total == 0, float("-inf"), (top + tl.log2(divisor)) * LN_2)
-            position = first_row + row % spec.heads * q_len + row // spec.heads
-            tl.store(results.lse + position, merged, tl.program_id(1) == 0)
+            position = (entry * spec.heads + row % spec.heads) * q_rows + queries.start + row // spec.heads
+            tl.store(results.lse + position, merged, exists & (tl.program_id(1) == 0))

@@ -4,9 +4,12 @@ A program is one worker on one row tile: a block of query rows that share a KV h
 token. The row tiles of a worker read the same positions at the same time, which keeps DRAM pages open.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from fused_mqa.common import unowned
 from fused_mqa.common.addressing import (
     Cache,
     Descale,
@@ -19,86 +22,126 @@ from fused_mqa.common.addressing import (
     token_offsets,
     within,
 )
-from fused_mqa.common.primitives import LN_2, LOG2_E, dot, narrow, tanh
+from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink, dot, narrow, tanh
+from fused_mqa.common.sequences import highest_key, lowest_key
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes
+from fused_mqa.decode.scheduler import Extent
 from fused_mqa.formats.cache import SCALE_UNIT, widen_byte
 from fused_mqa.sm90 import pdl
+
+
+class _Share(NamedTuple):
+    """A worker's tiles of one sequence: those in `range(skip, stop, stride)`, counted from its first."""
+
+    skip: tl.tensor
+    stop: tl.tensor
+    stride: tl.tensor
+    is_whole: tl.tensor
+    slot: tl.tensor
+    """Unless it is whole, where the result goes among the partial ones."""
+
+
+class _RowTile(NamedTuple):
+    first_head: tl.tensor
+    first_row: tl.tensor
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def attend_kernel(
     q: View, cache: Cache, lengths: Lengths, q_descale: Descale, k_descale: Descale, v_descale: Descale,
-    centre: tl.tensor, results: Destinations, scale: tl.tensor, softcap: tl.tensor, batch: tl.tensor, q_len: tl.tensor,
-    capacity: tl.tensor, cached: tl.tensor, new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor,
-    spec: tl.constexpr,
+    centre: tl.tensor, sinks: tl.tensor, results: Destinations, scale: tl.tensor, softcap: tl.tensor, batch: tl.tensor,
+    q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor, cached: tl.tensor, new: tl.tensor, left: tl.tensor,
+    right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
-    sizes = Sizes(batch, q_len, capacity, cached, new, left, right, workers)
-    factors = Factors(q_descale, k_descale, v_descale, centre)
+    sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
+    factors = Factors(q_descale, k_descale, v_descale, centre, sinks, scale, softcap)
     HEAD_BLOCKS: tl.constexpr = spec.heads // spec.pack
     first_head, worker = tl.program_id(0) % HEAD_BLOCKS * spec.pack, tl.program_id(0) // HEAD_BLOCKS
     first_row = 0
     if spec.tall:
         row_blocks = tl.cdiv(q_len * spec.pack, spec.block_q)
         first_row, worker = worker % row_blocks * spec.block_q, worker // row_blocks
-    row_tile = (first_head, first_row)
-    # The append kernel has itself waited for its predecessors, and leaves the lengths alone: see _attend_piece.
-    pdl.await_previous_kernel(spec.hopper and not spec.after_append)
+    row_tile = _RowTile(first_head, first_row)
+    # One of our own kernels has itself waited for its predecessors. The append kernel leaves the lengths alone, so it
+    # is awaited in `_attend_piece`. The prefill kernel writes other rows, so this one fills the SMs that it leaves.
+    pdl.await_previous_kernel(spec.hopper and spec.follows == "")
     pdl.release_next_kernel(spec.hopper)
 
     if spec.batch_block:
         b_first, b_end, skip, budget = scheduler.persistent_share(lengths, sizes, worker, spec)
         for step in range(b_end - b_first):
             b = b_first + step
-            first, end = scheduler.key_range(lengths, sizes, b)
-            tiles = scheduler.count_tiles(first, end, spec)
+            extent = scheduler.extent_of(lengths, sizes, b, spec)
+            tiles = scheduler.shared_tiles(extent, lengths, sizes, spec)
             take = tl.minimum(tiles - skip, budget)
-            piece = (b, first, end, skip, skip + take, 1, take == tiles, scheduler.partial_slot(worker, b, spec))
-            _attend_piece(q, cache, factors, results, scale, softcap, sizes, row_tile, piece, spec)
+            share = _Share(skip, skip + take, 1, take == tiles, scheduler.partial_slot(worker, b, spec))
+            _attend_share(q, cache, lengths, factors, results, sizes, row_tile, b, extent, share, spec)
             skip, budget = tl.zeros_like(skip), budget - take
     else:
         b = worker // workers
-        first, end = scheduler.key_range(lengths, sizes, b)
-        tiles, skip = scheduler.count_tiles(first, end, spec), worker - b * workers
+        extent = scheduler.extent_of(lengths, sizes, b, spec)
+        tiles, skip = scheduler.shared_tiles(extent, lengths, sizes, spec), worker - b * workers
         if skip < tiles:
-            piece = (b, first, end, skip, tiles, workers, tl.minimum(tiles, workers) == 1, worker.to(tl.int64))
-            _attend_piece(q, cache, factors, results, scale, softcap, sizes, row_tile, piece, spec)
+            share = _Share(skip, tiles, workers, tl.minimum(tiles, workers) == 1, worker.to(tl.int64))
+            _attend_share(q, cache, lengths, factors, results, sizes, row_tile, b, extent, share, spec)
+
+    if lengths.cu_q is not None:
+        out_rows = unowned.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
+        unowned.clear(out_rows, results.lse, lengths.cu_q, batch, q_rows, spec.heads, tl.arange(0, spec.block_d))
+    if tl.program_id(0) == 0:  # the next kernel waits for this one alone
+        pdl.await_previous_kernel(spec.hopper and spec.follows == "prefill")
+
+
+@triton.jit
+def _attend_share(
+    q: View, cache: Cache, lengths: Lengths, factors: Factors, results: Destinations, sizes: Sizes, row_tile: _RowTile,
+    b: tl.tensor, extent: Extent, share: _Share, spec: tl.constexpr,
+) -> None:  # fmt: skip
+    if lengths.cu_q is None and lengths.used_q is None:
+        _attend_piece(q, cache, factors, results, sizes, row_tile, b, extent, share, spec)
+    elif spec.leaves_long:
+        if share.skip < share.stop:
+            _attend_piece(q, cache, factors, results, sizes, row_tile, b, extent, share, spec)
+    else:  # one round, unless the sequence has more queries than the host expected
+        is_long = extent.queries.length > sizes.q_len
+        for index in tl.range(tl.cdiv(extent.queries.length, sizes.q_len), disable_licm=True):
+            part = scheduler.part_of(extent, index * sizes.q_len, sizes, spec)
+            stop = tl.where(is_long, scheduler.count_tiles(part, spec), share.stop)
+            stride = 1 if spec.batch_block else tl.where(is_long, 1, share.stride)
+            own = _Share(share.skip, stop, stride, share.is_whole, share.slot)
+            _attend_piece(q, cache, factors, results, sizes, row_tile, b, part, own, spec)
 
 
 @triton.jit
 def _attend_piece(
-    q: View,
-    cache: Cache,
-    factors: Factors,
-    results: Destinations,
-    scale: tl.tensor,
-    softcap: tl.tensor,
-    sizes: Sizes,
-    row_tile: tl.tuple,
-    piece: tl.tuple,
-    spec: tl.constexpr,
-) -> None:
-    """Attends to sequence b's tiles in `range(skip, stop, stride)`, and stores the result."""
-    b, first, end, skip, stop, stride, is_whole, slot = piece
+    q: View, cache: Cache, factors: Factors, results: Destinations, sizes: Sizes, row_tile: _RowTile, b: tl.tensor,
+    extent: Extent, share: _Share, spec: tl.constexpr,
+) -> None:  # fmt: skip
+    """Attends to a share of sequence b's tiles, and stores the result."""
+    span, first, end, origin, diagonal = extent
     first_head, first_row = row_tile
+    scale, softcap, stride = factors.scale, factors.softcap, share.stride
     FP8: tl.constexpr = cache.k.data.dtype.element_ty.is_fp8()
     kv_head, row = first_head // (spec.heads // spec.kv_heads), cache_row(cache, b)
-    first_tile, end_tile = first // spec.block_k + skip, first // spec.block_k + stop
+    first_tile, end_tile = first // spec.block_k + share.skip, first // spec.block_k + share.stop
     if spec.tall and spec.row_mask:  # skip the tiles that none of this row tile's rows sees
-        earliest = end - sizes.q_len + first_row // spec.pack
-        latest = tl.minimum(end - sizes.q_len + (first_row + spec.block_q - 1) // spec.pack, end)
-        first_tile += tl.cdiv(tl.maximum((earliest - sizes.left) // spec.block_k - first_tile, 0), stride) * stride
-        end_tile = tl.minimum(end_tile, (latest + sizes.right) // spec.block_k + 1)
-    pdl.await_previous_kernel(spec.hopper and spec.after_append)
+        earliest = origin + lowest_key(diagonal + first_row // spec.pack, sizes.left, spec.chunk)
+        latest = diagonal + tl.minimum((first_row + spec.block_q - 1) // spec.pack, span.length)
+        first_tile += tl.cdiv(tl.maximum(earliest // spec.block_k - first_tile, 0), stride) * stride
+        end_tile = tl.minimum(end_tile, (origin + highest_key(latest, sizes.right, spec.chunk)) // spec.block_k + 1)
+    pdl.await_previous_kernel(spec.hopper and spec.follows == "append")
 
-    tokens, heads, live = _rows(sizes, row_tile, spec)
-    dims = tl.arange(0, spec.block_d)
+    rows = first_row + tl.arange(0, spec.block_q)
+    tokens, heads = rows // spec.pack, first_head + rows % spec.pack
+    dims, live = tl.arange(0, spec.block_d), tokens < span.length
     in_head = within(dims, spec.head_dim)[None, :]
-    queries = tl.load(element_pointers(q, row_offsets(q, b, tokens, heads), dims), live[:, None] & in_head, other=0.0)
+    pointers = element_pointers(q, row_offsets(q, span.entry, span.start + tokens, heads), dims)
+    queries = tl.load(pointers, live[:, None] & in_head, other=0.0)
     scale = scale * load_descale(factors.q_descale, b, kv_head) * load_descale(factors.k_descale, b, kv_head)
     UNIT: tl.constexpr = 1.0 if cache.scales is None else SCALE_UNIT
     scale = scale * UNIT / softcap if spec.softcap else scale * UNIT * LOG2_E
-    if factors.centre is not None:  # it lowers all of a row's scores alike, which only a softcap and the LSE notice
+    if factors.centre is not None:  # it lowers all of a row's scores alike, which a softcap, a sink and the LSE notice
         centre = tl.load(factors.centre + kv_head * spec.head_dim + dims[None, :], in_head, other=0.0)
         shift = tl.sum(queries.to(tl.float32) * centre, 1) * (scale * (1 / UNIT))
     if FP8:
@@ -111,8 +154,8 @@ def _attend_piece(
     if spec.pairs:
         q_even, q_odd = tl.split(tl.reshape(queries, spec.block_q, spec.block_d // 2, 2))
 
-    positions = end - sizes.q_len + tokens
-    row_first, row_last = tl.maximum(positions - sizes.left, first), tl.minimum(positions + sizes.right, end - 1)
+    row_first = tl.maximum(origin + lowest_key(diagonal + tokens, sizes.left, spec.chunk), first)
+    row_last = tl.minimum(origin + highest_key(diagonal + tokens, sizes.right, spec.chunk), end - 1)
     ROWS: tl.constexpr = spec.block_q
     KEYS: tl.constexpr = spec.block_k
     WIDTH: tl.constexpr = spec.block_d // 2 if spec.pairs else spec.block_d
@@ -169,32 +212,26 @@ def _attend_piece(
     lse = tl.where(total == 0, float("-inf"), top + tl.log2(tl.where(total == 0, 1, total)))
     if factors.centre is not None and not spec.softcap:
         lse += shift
+    if factors.sinks is not None:  # they count once, with the sequence's first tile
+        kept, lse = add_sink(lse, tl.load(factors.sinks + heads, live & (share.skip == 0), other=float("-inf")))
+        out *= kept[:, None]
 
     in_value = within(dims, spec.v_dim)[None, :]
-    rows, index = sizes.q_len * spec.heads, tokens * spec.heads + heads
-    if spec.split and not is_whole:
+    index, entry = tokens * spec.heads + heads, span.entry.to(tl.int64)
+    if spec.split and not share.is_whole:
         slots = scheduler.count_slots(sizes, spec)
-        at = index * slots + slot
+        at = index * slots + share.slot
         tl.store(results.partials + at[:, None] * spec.v_dim + dims, out, live[:, None] & in_value)
-        tl.store(results.partials + slots * rows * spec.v_dim + at, lse, live)
+        tl.store(results.partials + slots * sizes.q_len * spec.heads * spec.v_dim + at, lse, live)
     else:
-        at = b.to(tl.int64) * rows + index
+        at = (entry * sizes.q_rows + span.start) * spec.heads + index
         tl.store(
             results.out + at[:, None] * spec.v_dim + dims,
             narrow(out, results.out.dtype.element_ty),
             live[:, None] & in_value,
         )
         if results.lse is not None:
-            tl.store(results.lse + b.to(tl.int64) * rows + heads * sizes.q_len + tokens, lse * LN_2, live)
-
-
-@triton.jit
-def _rows(sizes: Sizes, row_tile: tl.tuple, spec: tl.constexpr) -> tuple:
-    """The token and the head of each row of this program's block, and whether the row exists."""
-    first_head, first_row = row_tile
-    rows = first_row + tl.arange(0, spec.block_q)
-    tokens = rows // spec.pack
-    return tokens, first_head + rows % spec.pack, tokens < sizes.q_len
+            tl.store(results.lse + (entry * spec.heads + heads) * sizes.q_rows + span.start + tokens, lse * LN_2, live)
 
 
 @triton.jit

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fused_mqa.call.problem import UNBOUNDED, Problem, Results
-from fused_mqa.call.storage import E4M3, Rotary, contiguous
+from fused_mqa.call.storage import E4M3, Packing, Rotary, contiguous, is_aligned
+from fused_mqa.common import unowned
 from fused_mqa.common.addressing import Cache, View, descale, view
 from fused_mqa.common.integers import cdiv
 from fused_mqa.common.launcher import Kernel, kernel, kind_of
@@ -23,7 +24,7 @@ from fused_mqa.decode.tiling import DecodeShape, Tiling, combine_tile
 from fused_mqa.formats import rotation
 
 _ADVANCED = 128  # lengths in one program
-_NO_DESCALES = None, None, None
+_NO_DESCALES, _NO_PACKING = (None, None, None), Packing()
 
 # Attends with the q that it is given, which is rotated, over a cache that already holds the problem's new tokens.
 Attention = Callable[[Problem, Tensor], Results]
@@ -33,10 +34,14 @@ class Step:
     """Appends the new tokens, attends, and for a `KVCache` advances the lengths; each only if the call asks for it.
 
     It attends with the decode kernels if `attention` is their shape and tiling. It then serves any cache of the same
-    `layout` that takes that tiling, whatever its length.
+    `layout` that takes that tiling, whatever its length. With `leaves_long`, sequences of more queries than the shape
+    has are left out, and `follows` may say that the Hopper `prefill` kernel for them is launched just before.
     """
 
-    def __init__(self, problem: Problem, hopper: bool, attention: tuple[DecodeShape, Tiling] | Attention) -> None:
+    def __init__(
+        self, problem: Problem, hopper: bool, attention: tuple[DecodeShape, Tiling] | Attention,
+        leaves_long: bool = False, follows: str = "",
+    ) -> None:  # fmt: skip
         assert problem.cache
         k, v, new, paged = problem.k, problem.v, problem.new, problem.cache.page_table is not None
         alignment = math.gcd(16, *k.stride()[:3], *v.stride()[:3])
@@ -45,17 +50,18 @@ class Step:
         self._page_size, self._alignment = tl.constexpr(k.shape[1] if paged else None), tl.constexpr(alignment)
         self._append = _Append.if_needed(problem, hopper)
         self._attend: _Attend | None = None
-        self._workers = 1
+        self._batch, self._q_len, self._workers = problem.sequences, 0 if problem.q is None else problem.q.shape[1], 1
         if isinstance(attention, tuple):
             shape, tiling = attention
-            self._attend = _Attend(problem, shape, tiling, hopper, alignment, after_append=self._append is not None)
-            self._workers = tiling.workers
+            self._attend = _Attend(
+                problem, shape, tiling, hopper, alignment, leaves_long, "append" if self._append else follows
+            )
+            self._q_len, self._workers = shape.q_len, tiling.workers
         else:
             self._attend_otherwise = attention
-        self._batch, self._q_len = problem.sequences, 0 if problem.q is None else problem.q.shape[1]
         self._new = 0 if new is None else new.k.shape[1]
         self._left, self._right = (side if 0 <= side < UNBOUNDED else UNBOUNDED for side in problem.options.window_size)
-        tables = *problem.cache, new and new.counts
+        tables = *problem.cache, *(problem.packing or ()), new and new.counts
         self._has_strided_tables = any(x is not None and x.stride(-1) != 1 for x in tables)
         self._advance = None
         if new is not None and new.overflowed is not None:
@@ -64,7 +70,7 @@ class Step:
 
     @staticmethod
     def layout(problem: Problem) -> Hashable:
-        """All that a step builds in of its problem's shapes and strides: everything but the length of the cache."""
+        """All that a step builds in of its problem's shapes and strides: everything but the lengths."""
         assert problem.cache
         k, v, (cached, rows, leftpad, table) = problem.k, problem.v, problem.cache
         if table is None:
@@ -72,19 +78,26 @@ class Step:
         else:  # a strided table is copied, and then has its width for a stride
             row_step, step = table.stride()
             layout = k.shape[1], k.stride(), v.stride(), kind_of(row_step), step == 1 or table.shape
-        own = problem.q, problem.out, cached, rows, leftpad
-        for group in (own, problem.rotary, problem.descales, problem.new, problem.encoding):
+        q, out = problem.q, problem.out
+        if problem.packs_q:  # whose number of tokens is no part of it
+            layout += tuple([x is not None and (x.stride()[1:], x.is_contiguous(), is_aligned(x)) for x in (q, out)])
+            q = out = None
+        own = q, out, problem.sinks, cached, rows, leftpad
+        for group in (own, problem.packing, problem.rotary, problem.descales, problem.new, problem.encoding):
             for x in group or ():
                 if x is not None:
                     layout += x.shape, x.stride()
         return layout
 
-    def __call__(self, problem: Problem) -> Results:
+    def __call__(self, problem: Problem, results: Results | None = None) -> Results:
+        """The decode kernels can be given contiguous `results` to write into."""
         assert problem.cache
         (cached, rows, leftpad, table), new, capacity = problem.cache, problem.new, problem.capacity
-        counts = None if new is None else new.counts
+        counts, room = (None, None) if new is None else (new.counts, new.room)
+        cu_q, _, used_q, _ = problem.packing or _NO_PACKING
         if self._has_strided_tables:
-            cached, rows, leftpad, counts, table = map(contiguous, (cached, rows, leftpad, counts, table))
+            tables = cached, rows, leftpad, counts, table, cu_q, used_q
+            cached, rows, leftpad, counts, table, cu_q, used_q = map(contiguous, tables)
         cache = Cache(
             _stored(problem.k, self._k_steps),
             _stored(problem.v, self._v_steps),
@@ -95,15 +108,19 @@ class Step:
             self._page_size,
             self._alignment,
         )
-        lengths = Lengths(cached, counts, leftpad)
+        lengths = Lengths(cached, counts, leftpad, room, cu_q, used_q)
         length = capacity if problem.host_length is None else problem.host_length
-        sizes = Sizes(self._batch, self._q_len, capacity, length, self._new, self._left, self._right, self._workers)
+        q_rows = self._q_len if cu_q is None else problem.q.shape[1]
+        sizes = Sizes(
+            self._batch, self._q_len, q_rows, capacity, length, self._new, self._left, self._right, self._workers
+        )
         descales = _NO_DESCALES if problem.descales is None else tuple(map(descale, problem.descales))
         q = problem.q if self._append is None else self._append(problem, cache, lengths, descales, sizes)
         if self._attend is None:
             results = self._attend_otherwise(problem, q)
         else:
-            results = self._attend.run(problem, q, cache, lengths, descales, sizes)
+            results = results or self._attend.allocate(problem, q)
+            self._attend.run(problem, q, cache, lengths, descales, sizes, results)
         if self._advance is not None and new is not None:
             self._advance(lengths, new.overflowed, self._batch, capacity, self._new)
         return results
@@ -147,7 +164,7 @@ class _Append:
             block_d=padded_dim(head_dim),
             rotary_dim=0 if rotary is None else 2 * rotary.rotary_cos.shape[1],
             interleaved=rotary is not None and problem.options.rotary_interleaved,
-            queries_advance=rotary is not None and problem.queries_advance,
+            queries_advance=rotary is not None and problem.is_masked,
         )
         self._launch = kernel(append_kernel, spec, launch_pdl=hopper)[(programs,)]
         self._gain = rotation.gain(head_dim, iterations=1) if problem.encoding else 1.0
@@ -177,37 +194,50 @@ class _Attend:
     """The attention kernel and, if sequences may be split, the combine kernel."""
 
     def __init__(
-        self, problem: Problem, shape: DecodeShape, tiling: Tiling, hopper: bool, alignment: int, after_append: bool
+        self,
+        problem: Problem,
+        shape: DecodeShape,
+        tiling: Tiling,
+        hopper: bool,
+        alignment: int,
+        leaves_long: bool,
+        follows: str,
     ) -> None:
         assert problem.cache
         options, out, v_dim = problem.options, problem.out, problem.v_dim
-        row_mask = shape.q_len > 1 and options.window_size != (-1, -1)
-        starts_late = options.window_size[0] >= 0 or problem.cache.cache_leftpad is not None
+        row_mask = shape.q_len > 1 and problem.is_masked
+        starts_late = problem.has_left_edge or problem.cache.cache_leftpad is not None
         pairs = shape.element_size == 1 and alignment > 1 and all(map(_has_pairs, (problem.k, problem.v)))
         softcap = options.softcap > 0
-        chosen = _kernels(shape, tiling, v_dim, hopper, row_mask, starts_late, softcap, pairs, after_append)
+        features = row_mask, starts_late, softcap, pairs, options.attention_chunk, leaves_long, follows
+        chosen = _kernels(shape, tiling, v_dim, hopper, *features)
         self._attend, self._workspace = chosen.attend[chosen.attend_grid], chosen.workspace
         self._combine = chosen.combine[chosen.combine_grid] if tiling.workers > 1 else None
         self._scalars = options.softmax_scale, options.softcap
-        self._needs_centre = problem.encoding is not None and (softcap or options.return_softmax_lse)
+        self._needs_centre = problem.encoding is not None and (softcap or problem.needs_true_logits)
         self._writes_out = out is not None and out.is_contiguous()
-        self._out_shape, self._out_dtype = (shape.batch, shape.q_len, shape.heads, v_dim), problem.out_dtype
+        self._out_dtype, self._wants_lse, self._packs_q = problem.out_dtype, options.return_softmax_lse, problem.packs_q
+        self._has_gaps = problem.packing is not None and problem.packing.seqused_q is not None
         self._is_like_q = out is None and shape.element_size == 2 and v_dim == shape.head_dim and _is_dense(problem.q)
-        self._lse_shape = problem.lse_shape if options.return_softmax_lse else None
 
-    def run(self, problem: Problem, q: Tensor, cache: Cache, lengths: Lengths, descales: Any, sizes: Sizes) -> Results:
-        if self._is_like_q:  # the quickest way to allocate
+    def allocate(self, problem: Problem, q: Tensor) -> Results:
+        if self._is_like_q:  # the quickest way
             out = torch.empty_like(q)
         else:
-            out = problem.out if self._writes_out else q.new_empty(self._out_shape, dtype=self._out_dtype)
-        lse = None if self._lse_shape is None else q.new_empty(self._lse_shape, dtype=torch.float32)
+            out = problem.out if self._writes_out else q.new_empty(problem.out_shape, dtype=self._out_dtype)
+        lse = q.new_empty(problem.lse_shape, dtype=torch.float32) if self._wants_lse else None
+        return unowned.cleared(out, lse) if self._has_gaps else (out, lse)
+
+    def run(
+        self, problem: Problem, q: Tensor, cache: Cache, lengths: Lengths, descales: Any, sizes: Sizes, into: Results
+    ) -> None:
         partials = None if self._combine is None else q.new_empty(self._workspace, dtype=torch.float32)
         centre = problem.encoding.centre if self._needs_centre and problem.encoding else None
-        results = Destinations(out, lse, partials)
-        self._attend(View(q, *q.stride()), cache, lengths, *descales, centre, results, *self._scalars, *sizes)
+        results, sinks = Destinations(*into, partials), contiguous(problem.sinks)
+        source = View(q, 0, *q.stride()[1:]) if self._packs_q else View(q, *q.stride())
+        self._attend(source, cache, lengths, *descales, centre, sinks, results, *self._scalars, *sizes)
         if self._combine is not None:
             self._combine(lengths, results, *sizes)
-        return out, lse
 
 
 def _is_dense(q: Tensor) -> bool:
@@ -238,7 +268,9 @@ def _kernels(
     starts_late: bool,
     softcap: bool,
     pairs: bool,
-    after_append: bool,
+    chunk: int,
+    leaves_long: bool,
+    follows: str,
 ) -> _Kernels:
     row_blocks = cdiv(shape.q_len * tiling.pack, tiling.block_q)
     spec = DecodeSpec(
@@ -258,7 +290,9 @@ def _kernels(
         pairs=pairs,
         split=tiling.workers > 1,
         batch_block=tiling.batch_block,
-        after_append=after_append,
+        chunk=chunk,
+        leaves_long=leaves_long,
+        follows=follows,
     )
     # Triton keeps one buffer fewer than it has stages.
     stages = tiling.prefetch + 1
@@ -270,9 +304,8 @@ def _kernels(
 
     rows, jobs = shape.q_len * shape.heads, min(shape.batch, workers - 1)
     block_rows, parts, block_dims, warps = combine_tile(shape, tiling, jobs)
-    merging = CombineSpec(
-        hopper, shape.heads, v_dim, tiling.block_k, tiling.batch_block, block_rows, parts, block_dims, tiling.fills_sm
-    )
+    schedule = tiling.block_k, tiling.batch_block, chunk, leaves_long
+    merging = CombineSpec(hopper, shape.heads, v_dim, *schedule, block_rows, parts, block_dims, tiling.fills_sm)
     return _Kernels(
         attend=attend,
         attend_grid=(workers * (shape.heads // tiling.pack) * row_blocks,),

@@ -1,42 +1,66 @@
-"""Long chunks of queries over a cache are bound by the tensor cores and not by memory, so they go to prefill."""
+"""Launches the kernels of a `Route` that has a prefill kernel in it. All of them write into one output."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from fused_mqa.call.problem import Problem, Results
-from fused_mqa.call.storage import E4M3, is_aligned
-from fused_mqa.common.devices import Limits
-from fused_mqa.decode.tiling import visible_keys
-from fused_mqa.prefill.launch import Prefill, Tiles
-
-MAX_DECODE_TOKENS = 16
-_PREFILL_TILE_ROWS = 128
-_KEYS_WORTH_SPLITTING = 2048
-
-
-def suits_prefill(problem: Problem, gpu: Limits) -> bool:
-    (batch, q_len, heads, _), k, options = problem.q.shape, problem.k, problem.options
-    if q_len <= MAX_DECODE_TOKENS or options.num_splits > 1 or options.sm_margin > 0:
-        return False
-    assert problem.cache
-    # The prefill kernel never splits the keys, so a few rows over a long cache would leave most SMs idle.
-    few_rows = batch * q_len * heads <= _PREFILL_TILE_ROWS * (gpu.sms // 3)
-    is_readable = problem.cache.page_table is None and k.dtype != E4M3 and is_aligned(k) and is_aligned(problem.v)
-    return is_readable and k.numel() > 0 and not (few_rows and visible_keys(problem) >= _KEYS_WORTH_SPLITTING)
+from fused_mqa.call.storage import E4M3, Packing, aligned, is_aligned
+from fused_mqa.common import unowned
+from fused_mqa.common.sequences import tables_of
+from fused_mqa.decode.launch import Step
+from fused_mqa.dispatch.routes import Route, in_16_bits
+from fused_mqa.prefill import staging
+from fused_mqa.prefill.launch import Prefill
+from fused_mqa.prefill.target import Target
 
 
 class Chunks:
-    """A `decode.launch.Attention` on the prefill kernel."""
+    """A `decode.launch.Attention`, for problems of one `Step.layout`."""
 
-    def __init__(self, tiles: Tiles) -> None:
-        self._tiles = tiles
-        self._prefill: Prefill | None = None
+    def __init__(self, problem: Problem, hopper: bool, route: Route) -> None:
+        self._route, out = route, problem.out
+        self._copied: Prefill | None = None
+        self._in_place: Prefill | None = None
+        self._decode = self._shortest = None
+        if route.decode and route.in_place:
+            self._decode = Step(problem, hopper, route.decode, True, "prefill" if route.in_place.spec else "")
+            self._shortest = route.decode[0].q_len + 1
+        self._writes_out = out is not None and is_aligned(out) and (out.is_contiguous() or not route.decode)
+        self._has_gaps = problem.packing is not None and problem.packing.seqused_q is not None
+        self._is_ready = problem.new is None and problem.cache is not None and problem.cache.cache_seqlens is not None
+        self._copies_q = problem.q.dtype == E4M3 or not is_aligned(problem.q)
 
     def __call__(self, problem: Problem, q: Tensor) -> Results:
-        assert problem.cache
-        lengths = problem.cache.cache_seqlens
-        if lengths is None or problem.new is not None:
-            _, lengths = problem.lengths()
-        rest = problem.after_append(q, lengths)
-        if self._prefill is None:
-            self._prefill = Prefill(rest, self._tiles)
-        return self._prefill(rest)
+        out = problem.out if self._writes_out else q.new_empty(problem.out_shape, dtype=problem.out_dtype)
+        lse = q.new_empty(problem.lse_shape, dtype=torch.float32) if problem.options.return_softmax_lse else None
+        if self._has_gaps:
+            unowned.cleared(out, lse)
+        rest = problem
+        if self._copies_q or not self._is_ready:
+            rest = problem.after_append(aligned(q.to(problem.out_dtype)), problem.lengths()[1])
+        if self._route.copied:
+            rest = self._attend_to_copy(rest, out, lse)
+        if tiles := self._route.in_place:
+            self._in_place = self._in_place or Prefill(rest, tiles)
+            clears = None if self._decode else unowned.out_rows(rest, out)
+            finish = self._in_place.start(rest, Target(tables_of(rest, self._shortest), out, lse, clears))
+            if self._decode:
+                self._decode(problem, (out, lse))
+            if finish:
+                finish()
+        return out, lse
+
+    def _attend_to_copy(self, problem: Problem, out: Tensor, lse: Tensor | None) -> Problem:
+        """Returns the problem of the requests that are left."""
+        _, in_place, tiles = self._route
+        assert tiles
+        chosen, others = staging.choose(problem, takes_all=in_place is None)
+        if not problem.options.fp8:
+            chosen = staging.gather(chosen)
+        self._copied = self._copied or Prefill(chosen, tiles)
+        clears = None if in_place else unowned.out_rows(problem, out)
+        if finish := self._copied.start(chosen, Target(tables_of(chosen), out, lse, clears)):
+            finish()
+        return replace(in_16_bits(problem), packing=(problem.packing or Packing())._replace(seqused_q=others))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_mqa import reference
 from fused_mqa.call.problem import Bounds, Gradients, Options, Problem, Results, Upstream, is_tracked
 from fused_mqa.call.storage import Cached, Descales, NewTokens, Packing, Rotary, group_of
 from fused_mqa.config import decode_config, encode_config
@@ -21,20 +22,23 @@ _PREFILL = (
     "bool deterministic"
 )
 _USED = "Tensor? seqused_q=None, Tensor? seqused_k=None"
+_DESCALES = ", ".join(f"Tensor? {x}=None" for x in Descales._fields)
+_WEIGHTS = "Tensor? sinks=None, int attention_chunk=0"
 _DECODE = (
     "Tensor? k, Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? cache_seqlens, Tensor? cache_batch_idx, "
     "Tensor? cache_leftpad, Tensor? page_table, Tensor? rotary_seqlens, Tensor? q_descale, Tensor? k_descale, "
     "Tensor? v_descale, SymInt? length, float? softmax_scale, bool causal, SymInt[] window_size, float softcap, "
-    "bool rotary_interleaved, int num_splits, bool? pack_gqa, int sm_margin, bool return_softmax_lse, int[] config"
+    "bool rotary_interleaved, int num_splits, bool? pack_gqa, int sm_margin, bool return_softmax_lse, int[] config, "
+    f"Tensor? cu_seqlens_q=None, SymInt? max_seqlen_q=None, {_WEIGHTS}, bool fp8=False"
 )
 _PARAMETERS = {
-    "attention": f"{_PREFILL}, bool want_lse, {_USED}, " + ", ".join(f"Tensor? {x}=None" for x in Descales._fields),
-    "attention_backward": f"{_PREFILL}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_USED}",
+    "attention": f"{_PREFILL}, bool want_lse, {_USED}, {_DESCALES}, {_WEIGHTS}",
+    "attention_backward": f"{_PREFILL}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_USED}, {_WEIGHTS}",
     "decode": f"Tensor q, Tensor k_cache, Tensor v_cache, {_DECODE}",
     # Only a call that appends is declared to write the cache, which may otherwise be any view.
     "append_decode": f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_DECODE}",
 }
-_NAMES = {op: [x.split()[1].removesuffix("=None") for x in text.split(", ")] for op, text in _PARAMETERS.items()}
+_NAMES = {op: [x.split()[1].partition("=")[0] for x in text.split(", ")] for op, text in _PARAMETERS.items()}
 
 Flat = dict[str, Any]
 
@@ -63,9 +67,10 @@ def _flatten_prefill(problem: Problem) -> Flat:
         **{"cos": rotary.rotary_cos, "sin": rotary.rotary_sin, "interleaved": options.rotary_interleaved},
         **{"scale": options.softmax_scale, "left": options.window_size[0], "right": options.window_size[1]},
         **{"softcap": options.softcap, "config": encode_config(options.config), "deterministic": options.deterministic},
+        **{"sinks": problem.sinks, "attention_chunk": options.attention_chunk},
         **_named(problem.descales or Descales()),
         "rounding": [options.seed, options.iterations, int(options.qk_int8)] if options.fp8 else [],
-        "want_lse": options.return_softmax_lse or is_tracked(problem.q, problem.k, problem.v),
+        "want_lse": options.return_softmax_lse or is_tracked(problem.q, problem.k, problem.v, problem.sinks),
     }
 
 
@@ -84,6 +89,7 @@ def _prefill_problem(flat: Flat) -> Problem:
         seed=seed,
         iterations=iterations,
         qk_int8=bool(qk_int8),
+        attention_chunk=flat["attention_chunk"],
     )
     packing = group_of(Packing, flat | {"cu_seqlens_q": flat["cu_q"], "cu_seqlens_k": flat["cu_k"]})
     return Problem(
@@ -93,12 +99,20 @@ def _prefill_problem(flat: Flat) -> Problem:
         packing=packing,
         bounds=Bounds(flat["max_q"], flat["max_k"]) if packing else Bounds(),
         upstream=upstream,
+        sinks=flat["sinks"],
     )
 
 
 def _flatten_decode(problem: Problem, cache: Cached) -> Flat:
     flat = {"q": problem.q, "k_cache": problem.k, "v_cache": problem.v, "length": problem.host_length}
-    for group in (problem.options, cache, problem.new or NewTokens(), problem.rotary or Rotary()):
+    flat |= {"sinks": problem.sinks, "max_seqlen_q": problem.bounds.max_seqlen_q}
+    for group in (
+        problem.options,
+        cache,
+        problem.packing or Packing(),
+        problem.new or NewTokens(),
+        problem.rotary or Rotary(),
+    ):
         flat.update(_named(group))
     return {**flat, **_named(problem.descales or Descales()), "config": encode_config(problem.options.config)}
 
@@ -107,12 +121,16 @@ def _decode_problem(flat: Flat) -> Problem:
     keywords = flat | {"config": decode_config(flat["config"])}
     if flat["length"] is not None:
         keywords["cache_seqlens"] = flat["length"]
-    return Problem.of(flat["q"], flat["k_cache"], flat["v_cache"], keywords, is_cached=True)
+    problem = Problem.of(flat["q"], flat["k_cache"], flat["v_cache"], keywords, is_cached=True)
+    if flat["cu_seqlens_q"] is not None:
+        problem.packing, problem.bounds = Packing(flat["cu_seqlens_q"]), Bounds(flat["max_seqlen_q"])
+    return problem
 
 
 def _flat(name: str, values: Any) -> Flat:
     """PyTorch leaves out trailing arguments that have their defaults."""
-    return dict.fromkeys(_NAMES[name]) | dict(zip(_NAMES[name], values, strict=False))
+    defaults = dict.fromkeys(_NAMES[name]) | {"attention_chunk": 0, "fp8": False}
+    return defaults | dict(zip(_NAMES[name], values, strict=False))
 
 
 def _register_forward(name: str, problem_of: Callable[[Flat], Problem], written: tuple[str, ...] = ()) -> Any:
@@ -159,7 +177,11 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Ten
     flat = ctx.settings | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
     flat |= {"d_out": torch.zeros_like(flat["out"]) if d_out is None else d_out, "d_lse": d_lse}
     d_qkv = torch.ops.fused_mqa.attention_backward(*(flat[name] for name in _NAMES["attention_backward"]))
-    return *d_qkv, *[None] * (len(ctx.needs_input_grad) - 3)
+    gradients = dict(zip("qkv", d_qkv, strict=True))
+    is_wanted = dict(zip(_NAMES["attention"], ctx.needs_input_grad, strict=False))
+    if is_wanted.get("sinks"):
+        gradients["sinks"] = reference.sink_gradients(*(flat[name] for name in ("sinks", *Upstream._fields)))
+    return tuple(map(gradients.get, is_wanted))
 
 
 _register_forward("attention", _prefill_problem).register_autograd(_backward, setup_context=_save)

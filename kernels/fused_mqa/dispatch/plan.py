@@ -11,9 +11,10 @@ from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
 from fused_mqa.common import devices
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
-from fused_mqa.decode import tiling
 from fused_mqa.decode.launch import Step
-from fused_mqa.dispatch import chunks, tuning
+from fused_mqa.dispatch import routes, tuning
+from fused_mqa.dispatch.chunks import Chunks
+from fused_mqa.dispatch.routes import Route
 from fused_mqa.fallback import pytorch
 from fused_mqa.prefill import launch as prefill
 
@@ -33,67 +34,88 @@ class Planner:
 
     def family(self, problem: Problem) -> Hashable | None:
         """Problems that agree in this can share what `bind` makes. None if only those of equal extents can."""
-        kernel, settings, _ = self._choose(problem)
-        if kernel == "decode":
-            return settings[1], Step.layout(problem)
-        if kernel and self._hopper and problem.cache is None and not problem.is_empty:
-            return settings, prefill.Prefill.layout(problem)
-        return None
+        route, _ = self._choose(problem)
+        if route is None:
+            return None
+        if problem.cache is not None:
+            return route.family, Step.layout(problem)
+        return (route.in_place, prefill.Prefill.layout(problem)) if self._hopper and not problem.is_empty else None
 
     def bind(self, problem: Problem) -> Callable[[Problem], Any]:
         """What runs this problem, and any other of its `family`."""
-        kernel, settings, _ = self._choose(problem)
+        route, _ = self._choose(problem)
         if self._path == "reference" or (problem.cache is None and problem.is_empty):
             return pytorch.run
         if problem.upstream:
             return functools.partial(backward.run, self._hopper)
+        if route is None:
+            return Step(problem, self._hopper, lambda whole, _: pytorch.blank(whole))
+        if route.tiles is None:
+            assert route.decode
+            return Step(problem, self._hopper, route.decode)
         if problem.cache is None:
-            return prefill.Prefill(problem, settings)
-        if kernel == "prefill":
-            return Step(problem, self._hopper, chunks.Chunks(settings))
-        return Step(problem, self._hopper, settings if kernel else lambda whole, _: pytorch.blank(whole))
+            return prefill.Prefill(problem, route.tiles)
+        chunks = Chunks(problem, self._hopper, route)
+        return Step(problem, self._hopper, chunks) if problem.new else lambda own: chunks(own, own.q)
 
     def describe(self, problem: Problem) -> Plan:
-        (kernel, settings, is_tuned), options, path = self._choose(problem), problem.options, self._path
-        if not kernel:
+        (route, is_tuned), options, path = self._choose(problem), problem.options, self._path
+        if route is None:
             return Plan(path, KernelConfig())
         details: list[tuple[str, Any]] = []
-        if kernel == "decode":
-            details.append(("workers" if settings[1].persistent else "num_splits", settings[1].workers))
-        if options.fp8:
-            details += [("qk", "int8" if options.qk_int8 else "e4m3"), ("iterations", options.iterations)]
+        if route.tiles is None:
+            assert route.decode
+            _, tiling = route.decode
+            config = tiling.as_config(path)
+            details.append(("workers" if tiling.persistent else "num_splits", tiling.workers))
+        else:
+            config = route.tiles.config
+        if options.fp8 and (route.copied or not problem.cache):
+            iterations = 0 if problem.k.dtype == E4M3 else options.iterations
+            details += [("qk", "int8" if options.qk_int8 else "e4m3"), ("iterations", iterations)]
         if is_tuned:
             details.append(("tuned", True))
-        if kernel == "prefill" and problem.cache:
-            details.append(("kernel", "prefill"))
-        config = settings[1].as_config(path) if kernel == "decode" else settings.config
-        return Plan(path, config, tuple(details), tuning.key_for(problem, kernel, path))
+        if route.tiles and problem.cache:
+            details.append(("kernel", "prefill+decode" if route.decode else "prefill"))
+        if route.copied:
+            details.append(("copies_keys", True))
+        if route.in_place and route.in_place.config.path != path:
+            details.append(("uncopied", str(route.in_place.config.path)))
+        return Plan(path, config, tuple(details), tuning.key_for(problem, _kernel(route), path))
 
     def describe_backward(self, problem: Problem) -> Plan:
         return Plan(
             self._path, KernelConfig(), () if self._path == "reference" else backward.details(problem, self._hopper)
         )
 
-    def _choose(self, problem: Problem) -> tuple[str, Any, bool]:
-        """The attention kernel, its settings, and whether a tuning table gave them.
+    def _choose(self, problem: Problem) -> tuple[Route | None, bool]:
+        """The attention kernels, and whether a tuning table gave their settings.
 
-        The settings are `Tiles` for `prefill`, and the shape and the tiling for `decode`. There is no such kernel in
-        the backward pass, on the reference path, or for a cache without queries.
+        There are none in the backward pass, on the reference path, or for a cache without queries.
         """
         if self._path == "reference" or problem.upstream is not None:
-            return "", None, False
-        if problem.cache is None:
-            kernel = "prefill"
-        elif problem.q is None or problem.q.numel() == 0:
-            return "", None, False
-        else:
-            kernel = "prefill" if chunks.suits_prefill(problem, self._gpu) else "decode"
-        if self._table and (entry := tuning.entry_for(self._table, problem, kernel, self._path)):
-            with suppress(UnsupportedError):  # an option that is no part of the key may rule the entry out
-                return kernel, self._configure(problem, kernel, entry), True
-        return kernel, self._configure(problem, kernel, self._wanted), False
+            return None, False
+        if problem.cache is not None and (problem.q is None or problem.q.numel() == 0 or problem.sequences == 0):
+            return None, False
+        route = self._configure(problem, self._wanted)
+        if not self._table:
+            return route, False
+        entry = functools.partial(tuning.entry_for, self._table, problem, path=self._path)
+        # A table may have tuned decode for chunks that would otherwise go to prefill.
+        is_even = problem.cache is not None and not problem.packs_q and not problem.options.fp8
+        own, for_decode = entry(_kernel(route)), entry("decode") if is_even else None
+        with suppress(UnsupportedError):  # an option that is no part of the key may rule the entry out
+            if own:
+                return self._configure(problem, own), True
+            if for_decode:
+                return routes.decode_alone(problem, for_decode, self._gpu), True
+        return route, False
 
-    def _configure(self, problem: Problem, kernel: str, wanted: KernelConfig | None) -> Any:
-        if kernel == "decode":
-            return tiling.configure(problem, wanted, self._gpu)
-        return prefill.configure(problem, wanted, self._gpu, self._hopper)
+    def _configure(self, problem: Problem, wanted: KernelConfig | None) -> Route:
+        if problem.cache is None:
+            return Route(in_place=prefill.configure(problem, wanted, self._gpu, self._hopper))
+        return routes.choose(problem, wanted, self._gpu, self._hopper)
+
+
+def _kernel(route: Route) -> str:
+    return "decode" if route.tiles is None else "prefill"

@@ -30,6 +30,7 @@ def key_for(problem: Problem, kernel: str, path: str) -> str:
     else:
         keys, precision = problem.max_k, "int8" if options.qk_int8 else "fp8" * options.fp8
         traits = [precision, _MASKS.get(options.window_size, "window"), "packed" * (problem.packing is not None)]
+        traits.append("paged" * (problem.page_size > 0))
     batch, q_len, k_len = map(next_power_of_2, (problem.sequences, problem.max_q, keys))
     words = " ".join([kernel, path, str(problem.q.dtype).removeprefix("torch."), *filter(None, traits)])
     return f"{words} heads={problem.heads}/{problem.kv_heads}x{problem.head_dim} batch={batch} q={q_len} k={k_len}"

@@ -63,6 +63,9 @@ def _attempt(problem: Problem, call: Callable[[Any, Problem], Any]) -> Any:
         return None
     if problem.packing and not (problem.packs_q and problem.packs_k):
         return None
+    # Builds differ in whether they have these, and some ignore them in silence.
+    if problem.sinks is not None or problem.options.attention_chunk:
+        return None
     try:
         results = call(fa3, replace(problem, q=_readable(problem.q), k=_readable(problem.k), v=_readable(problem.v)))
     except (RuntimeError, TypeError, AssertionError, AttributeError):
@@ -129,7 +132,8 @@ def _operands(problem: Problem) -> list[Tensor]:
 
 
 def _mask(problem: Problem) -> dict[str, Any]:
-    return problem.mask | {"window_size": tuple(min(side, UNBOUNDED) for side in problem.options.window_size)}
+    scale, softcap, sides = problem.options.softmax_scale, problem.options.softcap, problem.options.window_size
+    return {"softmax_scale": scale, "softcap": softcap, "window_size": tuple(min(side, UNBOUNDED) for side in sides)}
 
 
 def _prefill(fa3: Any, problem: Problem, qkv: list[Tensor], **keywords: Any) -> Any:

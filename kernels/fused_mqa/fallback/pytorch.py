@@ -36,7 +36,7 @@ def run(problem: Problem, attend: Shortcut = lambda _: None, differentiate: Shor
     elif problem.rotary and not problem.packing:
         q, k = with_rope(problem, problem.q, problem.k)
         rest = replace(problem, q=q, k=k, rotary=None)
-    results = blank(rest) if rest.q is None or rest.is_empty else attend(rest) or _attend(rest)
+    results = blank(rest) if rest.q is None else (not rest.is_empty and attend(rest)) or _attend(rest)
     if problem.cache and rest.cache and problem.new and problem.new.overflowed is not None:
         new, cached, lengths = problem.new, problem.cache.cache_seqlens, rest.cache.cache_seqlens
         new.overflowed.logical_or_((lengths == cached) & ((new.k.shape[1] if new.counts is None else new.counts) > 0))
@@ -45,7 +45,7 @@ def run(problem: Problem, attend: Shortcut = lambda _: None, differentiate: Shor
 
 
 def blank(problem: Problem) -> Results:
-    """The results of rows that see no key."""
+    """The results of rows that belong to no sequence."""
     if problem.q is None:
         return None, None
     out = problem.q.new_zeros(problem.out_shape, dtype=problem.out_dtype)
@@ -57,8 +57,9 @@ def attend_fused(problem: Problem) -> Results | None:
     """PyTorch's own kernels, where they need no mask."""
     options = problem.options
     causal = options.window_size == (-1, 0) and problem.max_q == problem.max_k
-    is_dense = not (problem.packing or problem.cache or problem.q.dtype == E4M3 or options.return_softmax_lse)
-    if not is_dense or options.softcap or options.softmax_scale <= 0 or not (causal or options.window_size == (-1, -1)):
+    is_dense = not (problem.packing or problem.cache or problem.q.dtype == E4M3 or problem.needs_true_logits)
+    is_plain = not (options.softcap or options.attention_chunk) and options.softmax_scale > 0
+    if not (is_dense and is_plain and (causal or options.window_size == (-1, -1))):
         return None
     q, k, v = (x.transpose(1, 2) for x in (problem.q, problem.k, problem.v))
     try:
@@ -115,7 +116,7 @@ def _append(problem: Problem) -> Problem:
         origins = (before if rotary.rotary_seqlens is None else rotary.rotary_seqlens)[:, None]
         k = _rotate(problem, k, origins + torch.arange(k.shape[1], device=k.device))
         if q is not None:
-            steps = torch.arange(q.shape[1], device=q.device) * problem.queries_advance
+            steps = torch.arange(q.shape[1], device=q.device) * problem.is_masked
             q = _rotate(problem, q.to(problem.out_dtype), origins + steps)
     where = before, after - before, problem.cache.cache_batch_idx, problem.cache.page_table
     if problem.encoding:
@@ -132,7 +133,7 @@ def _append(problem: Problem) -> Problem:
 
 def _sequences(problem: Problem) -> list[tuple[Index, Index]]:
     """Indices into q and into k: of the whole batch, or of each sequence, which waits for the GPU."""
-    if problem.is_empty:
+    if problem.q.numel() == 0 or problem.sequences == 0:
         return []
     if not (problem.packing or problem.cache or problem.descales):
         return [((slice(None), slice(None)),) * 2]

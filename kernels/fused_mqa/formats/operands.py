@@ -10,7 +10,7 @@ from fused_mqa.formats import codes
 
 
 class Fp8Factors(NamedTuple):
-    """What makes true values of 8-bit operands. In 16 bits all are None."""
+    """What makes true values of 8-bit operands. In 16 bits all are None, but for an e4m3 cache's descales."""
 
     q_scale: Any = None
     """[entry, head, row]."""
@@ -22,6 +22,8 @@ class Fp8Factors(NamedTuple):
     """[sequence, kv_head]."""
     rotation: Any = None
     """Given when Q is still in 16 bits, for the kernel to rotate and round."""
+    qk_scale: Any = None
+    """[sequence, kv_head], in 16 bits."""
 
 
 class Operands(NamedTuple):

@@ -156,6 +156,8 @@ def round_kv_kernel(
     """One block of one head: K in the first half of the grid, V in the second."""
     block, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
     sequence, span, first, _ = rows.piece(Batch(tables, count, q_rows, k_rows), tl.program_id(0) // heads, size, False)
+    if (first > 0) & (first >= span.length):  # no tile reads it
+        return
     sequence_head, place, column = sequence.to(tl.int64) * heads + head, tl.arange(0, size), tl.arange(0, dim)
     if tl.program_id(1) == 1:
         token = first + place
@@ -208,6 +210,8 @@ def round_q_kernel(
     parts = tl.cdiv(heads, each)
     slot, first_head = tl.program_id(0) // parts, tl.program_id(0) % parts * each
     sequence, span, first, origin = rows.piece(Batch(tables, count, q_rows, k_rows), slot, size, True)
+    if first >= span.length:
+        return
     token, column, held = first + tl.arange(0, size), tl.arange(0, dim), _hold(matrix, dim)
     exists, position = token < span.length, rows.positions(token, origin, limit)
     # The other layout's angles are twice as wide, and fit neither the registers nor a pipeline's buffers.

@@ -11,9 +11,10 @@ from fused_mqa.common.addressing import Descale, descale, load_descale
 from fused_mqa.common.launcher import kernel
 from fused_mqa.common.rows import Strided
 from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
-from fused_mqa.formats import codes
+from fused_mqa.formats import codes, rotation
 from fused_mqa.formats.operands import Fp8Factors, Operands, new_blocks
 from fused_mqa.formats.passes import key_order
+from fused_mqa.formats.prepare import with_rounded_q
 
 
 @triton.jit
@@ -34,6 +35,8 @@ def repack_kernel(
     """One block of one head. Q's descale is the same for all queries that see the block, so it joins K's."""
     slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     sequence, span, first, _ = rows.piece(Batch(tables, count, q_rows, k_rows), slot, size, False)
+    if (first > 0) & (first >= span.length):  # no tile reads it
+        return
     start, place, column = tl.program_id(0).to(tl.int64) * (size * dim), tl.arange(0, size), tl.arange(0, dim)[None, :]
     keys = _bytes(k, span, first + place, head, column, head_dim)
     values = _bytes(v, span, first + key_order(size), head, column, v_dim)
@@ -45,15 +48,19 @@ def repack_kernel(
         tl.store(v_scale + sequence.to(tl.int64) * heads + head, load_descale(v_descale, sequence, head))
 
 
-def repack(problem: Problem) -> Operands:
+def repack(problem: Problem, *, round_q: bool) -> Operands:
+    """A Q in 16 bits is rounded as `prepare` would, but not rotated, since K is not."""
     q, head_dim, dim, kv_heads = problem.q, problem.head_dim, problem.tile_dim, problem.kv_heads
     k, v, k_scale, v_scale = new_blocks(problem, E4M3)
     launch = kernel(repack_kernel, codes.BLOCK, head_dim, problem.v_dim, dim, num_warps=8)[(k.shape[0] * kv_heads,)]
-    tensors = rows.strided(problem.k), rows.strided(problem.v), k, v, k_scale, v_scale
+    tensors = *rows.stored(problem, problem.k, problem.v), k, v, k_scale, v_scale
     launch(*tensors, *map(descale, problem.descales or Descales()), tables_of(problem), *problem.sizes, kv_heads)
+    operands = Operands(q, k.transpose(1, 2), v.transpose(1, 2), *problem.logit_factors)
+    if q.dtype != E4M3:
+        identity = rotation.matrix(head_dim, 0, 0, q.dtype, q.device)
+        operands = operands._replace(factors=Fp8Factors(None, None, k_scale, v_scale, identity))
+        return with_rounded_q(problem, operands, None, 1.0) if round_q else operands
     if head_dim < dim:
         q = torch.nn.functional.pad(q.view(torch.uint8), (0, dim - head_dim)).contiguous().view(E4M3)
     q_scale = q.new_ones(problem.lse_shape, dtype=torch.float32)
-    q_shift = torch.zeros_like(q_scale) if problem.options.return_softmax_lse else None
-    factors = Fp8Factors(q_scale, q_shift, k_scale, v_scale)
-    return Operands(q, k.transpose(1, 2), v.transpose(1, 2), *problem.logit_factors, factors)
+    return operands._replace(q=q, factors=Fp8Factors(q_scale, None, k_scale, v_scale))

@@ -12,7 +12,7 @@ from fused_mqa.api import attention, autocast, fused_mqa_kernel
 from fused_mqa.call import checks
 from fused_mqa.call.problem import is_tracked
 from fused_mqa.common import devices
-from fused_mqa.dispatch.chunks import MAX_DECODE_TOKENS
+from fused_mqa.dispatch.routes import MAX_DECODE_TOKENS
 from fused_mqa.fallback.pytorch import torch_sdpa
 
 _lock = threading.Lock()

@@ -1,24 +1,23 @@
 """Prefill in plain Triton: online softmax over blocks of keys, in 16 bits or FP8."""
 
-import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from fused_mqa.call.problem import Problem
-from fused_mqa.common import devices, rows, sequences
+from fused_mqa.call.storage import contiguous
+from fused_mqa.common import devices, rows, sequences, unowned
 from fused_mqa.common.launcher import kernel
-from fused_mqa.common.primitives import LN_2, dot, narrow, tanh
+from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink, dot, narrow, tanh, widen
 from fused_mqa.common.rows import Strided
-from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
+from fused_mqa.common.sequences import Batch, Span, Tables
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.formats import codes
 from fused_mqa.formats.codes import CODES_PER_OCTAVE, LOG2_GAIN, MAX_CODE, REFERENCE_CODE
 from fused_mqa.formats.operands import Fp8Factors, Operands
 from fused_mqa.formats.passes import key_order
-from fused_mqa.prefill import unowned
+from fused_mqa.prefill.target import Target
 
 _FP8_BLOCK = tl.constexpr(codes.BLOCK)
 
@@ -37,6 +36,8 @@ class _Keys(NamedTuple):
     v: Strided
     span: Span
     """In FP8, its entry is the sequence's first block."""
+    lowest: tl.tensor
+    """The first one that any row sees. A cache may hold anything before it."""
     head: tl.tensor
     kv_heads: tl.tensor
     slots: tl.tensor
@@ -47,13 +48,14 @@ class _Keys(NamedTuple):
 
 @triton.jit
 def _load_16bit(
-    x: Strided, keys: _Keys, key: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr, masked: tl.constexpr
+    x: Strided, keys: _Keys, key: tl.tensor, head_dim: tl.constexpr, like: tl.tensor, masked: tl.constexpr
 ) -> tl.tensor:
-    column = tl.arange(0, dim)[None, :]
+    """In the width and the type of `like`, to which an e4m3 cache is widened."""
+    column = tl.arange(0, like.shape[1])[None, :]
     inside = column < head_dim
     if masked:
-        inside &= (key < keys.span.length)[:, None]
-    return tl.load(rows.starts(x, keys.span, key, keys.head) + column, mask=inside, other=0.0)
+        inside &= ((key >= keys.lowest) & (key < keys.span.length))[:, None]
+    return widen(tl.load(rows.starts(x, keys.span, key, keys.head) + column, mask=inside, other=0.0), like.dtype)
 
 
 @triton.jit
@@ -90,8 +92,8 @@ def _attend(
     for block in range(first, stop):
         if keys.scales is None:
             key, v_key = block * size + tl.arange(0, size), block * size + tl.arange(0, v_size)
-            k = _load_16bit(keys.k, keys, key, head_dim, dim, masked)
-            v = _load_16bit(keys.v, keys, v_key, v_dim, dim, masked)
+            k = _load_16bit(keys.k, keys, key, head_dim, queries.q, masked)
+            v = _load_16bit(keys.v, keys, v_key, v_dim, queries.q, masked)
             logits = dot(queries.q, tl.trans(k)) * queries.scale
         else:
             key, k, v, k_scale = _load_fp8(keys, block * size, size, dim)
@@ -115,7 +117,7 @@ def _attend(
             out = dot(weights, v, out)
         else:
             early, late = tl.split(weights.reshape(out.shape[0], 2, v_size).permute(0, 2, 1))
-            out = dot(late, _load_16bit(keys.v, keys, v_key + v_size, v_dim, dim, masked), dot(early, v, out))
+            out = dot(late, _load_16bit(keys.v, keys, v_key + v_size, v_dim, queries.q, masked), dot(early, v, out))
     return top, total, out
 
 
@@ -126,6 +128,7 @@ def prefill_kernel(
     v: Strided,
     out: Strided,
     lse: tl.tensor,
+    sinks: tl.tensor,
     out_rows: unowned.OutRows,
     tables: Tables,
     factors: Fp8Factors,
@@ -147,35 +150,39 @@ def prefill_kernel(
     v_dim: tl.constexpr,
     dim: tl.constexpr,
     window: tl.constexpr,
+    chunk: tl.constexpr,
     softcap: tl.constexpr,
 ) -> None:
-    tokens: tl.constexpr = block_q // packed_heads
     batch, slots = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // (heads // packed_heads)
     if out_rows is not None:
-        unowned.clear(out_rows, lse, batch, heads, tl.arange(0, dim))
+        unowned.clear(out_rows, lse, tables.cu_q, count, q_rows, heads, tl.arange(0, dim))
     # Last tokens first: under a causal mask they take longest.
     slot, first_head = slots - 1 - tl.program_id(0) % slots, tl.program_id(0) // slots * packed_heads
-    sequence, span, first, offset = rows.piece(batch, slot, tokens, True)
-    if first >= span.length:
+    sequence, span, first, offset = rows.piece(batch, slot, block_q, True, packed_heads)
+    if first >= span.length * packed_heads:
         return
-    row, column = tl.arange(0, block_q), tl.arange(0, dim)[None, :]
-    token, head = first + row // packed_heads, first_head + row % packed_heads
+    row, column = first + tl.arange(0, block_q), tl.arange(0, dim)[None, :]
+    token, head = row // packed_heads, first_head + row % packed_heads
     exists = token < span.length
     inside = exists[:, None] & (column < head_dim)
     row_offsets = (span.entry.to(tl.int64) * heads + head) * q_rows + span.start + token
 
     k_span, kv_head = sequences.keys(batch, sequence), first_head // group
+    sequence_head = sequence * (heads // group) + kv_head
+    if factors.qk_scale is not None:
+        scale *= tl.load(factors.qk_scale + sequence_head)
     if factors.k_scale is None:
         q_tile = tl.load(rows.starts(q, span, token, head) + column, mask=inside, other=0.0)
     else:  # rows past the end repeat the last, and are not stored
         q_tile = tl.load(rows.starts(q, span, tl.minimum(token, span.length - 1), head) + column)
         scale = tl.load(factors.q_scale + row_offsets, mask=exists, other=0.0)[:, None] * scale
         k_span = Span(sequences.first_slot(tables.cu_k, k_rows, sequence, _FP8_BLOCK), k_span.start, k_span.length)
-    diagonal = token + offset
-    queries = _Queries(q_tile, scale, cap, diagonal - left, tl.minimum(diagonal + right, k_span.length - 1))
-    keys = _Keys(k, v, k_span, kv_head, heads // group, k_slots, factors.k_scale)
-    last = tl.minimum(first + tokens, span.length) - 1
-    blocks = sequences.visible_blocks(first, last, span.length, k_span.length, left, right, block_k)
+    highest = tl.minimum(sequences.highest_key(token + offset, right, chunk), k_span.length - 1)
+    queries = _Queries(q_tile, scale, cap, sequences.lowest_key(token + offset, left, chunk), highest)
+    first_token, last_token = first // packed_heads, tl.minimum((first + block_q - 1) // packed_heads, span.length - 1)
+    lowest = sequences.lowest_key(first_token + offset, left, chunk)
+    keys = _Keys(k, v, k_span, lowest, kv_head, heads // group, k_slots, factors.k_scale)
+    blocks = sequences.visible_blocks(first_token, last_token, span.length, k_span.length, left, right, chunk, block_k)
 
     # The maximum starts finite, so that a row with every key masked subtracts no infinity from another.
     state = (
@@ -193,15 +200,18 @@ def prefill_kernel(
     empty = total == 0
     total = tl.where(empty, 1.0, total)
     result /= total[:, None]
-    if factors.k_scale is not None:
-        result *= tl.load(factors.v_scale + sequence * keys.kv_heads + kv_head)
+    if factors.v_scale is not None:
+        result *= tl.load(factors.v_scale + sequence_head)
+    row_lse = tl.where(empty, float("-inf"), top + tl.log2(total) - (0.0 if factors.k_scale is None else LOG2_GAIN))
+    if factors.q_shift is not None:
+        row_lse += tl.load(factors.q_shift + row_offsets, mask=exists, other=0.0) * LOG2_E
+    if sinks is not None:
+        kept, row_lse = add_sink(row_lse, tl.load(sinks + head))
+        result *= kept[:, None]
     in_value = exists[:, None] & (column < v_dim)
     tl.store(rows.starts(out, span, token, head) + column, narrow(result, out.data.dtype.element_ty), mask=in_value)
     if lse is not None:
-        row_lse = (top + tl.log2(total)) * LN_2
-        if factors.k_scale is not None:
-            row_lse += tl.load(factors.q_shift + row_offsets, mask=exists, other=0.0) - LOG2_GAIN * LN_2
-        tl.store(lse + row_offsets, tl.where(empty, float("-inf"), row_lse), mask=exists)
+        tl.store(lse + row_offsets, row_lse * LN_2, mask=exists)
 
 
 def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConfig:
@@ -212,8 +222,6 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
         raise UnsupportedError(
             "persistent=True needs a producer warp to deal out tiles, which only the Hopper path has"
         )
-    if wanted.pack_gqa and problem.group % 2:
-        raise UnsupportedError(f"pack_gqa=True: a group of {problem.group} heads has no part that divides a tile")
     wide = problem.tile_dim == 256
     block_q = wanted.block_q or (64 if wide or problem.max_q * problem.group <= 64 else 128)
     # The interpreter's time goes by the block, not by its size.
@@ -246,26 +254,25 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
         num_warpgroups=wanted.num_warpgroups or (2 if block_q * problem.tile_dim >= 128 * 128 else 1),
         pingpong=False,
         persistent=False,
-        pack_gqa=problem.group % 2 == 0 and wanted.pack_gqa is not False,
+        pack_gqa=problem.group > 1 and wanted.pack_gqa is not False,
         path="portable",
         block_v=wanted.block_v,
     )
 
 
-def launch(
-    config: KernelConfig, problem: Problem, operands: Operands, out: torch.Tensor, lse: torch.Tensor | None
-) -> None:
+def launch(config: KernelConfig, problem: Problem, operands: Operands, target: Target) -> None:
     assert config.block_q and config.num_warpgroups and config.prefetch
-    packed_heads = math.gcd(problem.group, config.block_q) if config.pack_gqa else 1
+    packed_heads, options = problem.group if config.pack_gqa else 1, problem.options
+    kv = map(rows.strided, operands[1:3]) if options.fp8 else rows.stored(problem, operands.k, operands.v)
     kernel(
         prefill_kernel,
         *(config.block_q, config.block_k, config.block_v or config.block_k, packed_heads),
         *(problem.head_dim, problem.v_dim, problem.tile_dim),
-        *(problem.options.window_size[0] >= 0, problem.options.softcap > 0),
+        *(problem.has_left_edge, options.attention_chunk, options.softcap > 0),
         num_warps=4 * config.num_warpgroups,
         num_stages=config.prefetch,
-    )[(problem.q_slots(config.block_q // packed_heads) * (problem.heads // packed_heads),)](
-        *map(rows.strided, (operands.q, operands.k, operands.v, out)),
-        *(lse, unowned.out_rows(problem, out), tables_of(problem), operands.factors, operands.scale, operands.cap),
+    )[(problem.q_slots(config.block_q, packed_heads) * (problem.heads // packed_heads),)](
+        *(rows.strided(operands.q), *kv, rows.strided(target.out), target.lse, contiguous(problem.sinks)),
+        *(target.unowned, target.tables, operands.factors, operands.scale, operands.cap),
         *(*problem.sizes, problem.heads, problem.group, *problem.reach, operands.k.shape[0]),
     )

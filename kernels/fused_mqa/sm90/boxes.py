@@ -57,11 +57,20 @@ def describe(x: torch.Tensor, template: TensorDescriptor) -> tuple[TensorDescrip
 
 
 @gluon.jit
+def matrices(
+    count: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr, dtype: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Buffers with the swizzle of a `template` of that many columns."""
+    bits: gl.constexpr = dtype.primitive_bitwidth
+    layout: gl.constexpr = gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits)
+    return gl.allocate_shared_memory(dtype, [count, rows, columns], layout)
+
+
+@gluon.jit
 def allocate(count: gl.constexpr, boxes: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     """`count` matrices of (rows x heads) by columns."""
     shape: gl.constexpr = boxes.block_type.shape
-    layout: gl.constexpr = gl.NVMMASharedLayout(boxes.layout.swizzle_byte_width, boxes.layout.element_bitwidth)
-    return gl.allocate_shared_memory(boxes.dtype, [count, shape[2] * shape[3], shape[4]], layout)
+    return matrices(count, shape[2] * shape[3], shape[4], boxes.dtype)
 
 
 @gluon.jit
@@ -90,6 +99,45 @@ def load(
     stop, first = _corner(boxes, entry, row, end)
     mbarrier.expect(full, boxes.descriptor.block_type.nbytes)
     tma_load(boxes.descriptor, [_EDGE, stop, first, head, 0], full, _as_box(boxes.descriptor, buffer))
+
+
+@gluon.jit
+def load_pieces(
+    boxes: Boxes,
+    entries: gl.tensor,
+    rows: gl.tensor,
+    counts: gl.tensor,
+    head: gl.tensor,
+    buffer: gl.shared_memory_descriptor,
+    full: gl.shared_memory_descriptor,
+) -> None:
+    """Fills `buffer` from several boxes. Lane i has the place of box i and, unless all are whole, its valid rows."""
+    size: gl.constexpr = boxes.descriptor.block_type.shape[2]
+    lane = gl.arange(0, 32, entries.type.layout)
+    stops = entries * boxes.per_entry + (rows + (size if counts is None else counts)) * boxes.per_row
+    mbarrier.expect(full, buffer.shape[0] * buffer.shape[1] * buffer.dtype.primitive_bitwidth // 8)
+    if counts is None:
+        for i in gl.static_range(buffer.shape[0] // size):
+            _load_piece(boxes, gl.sum(gl.where(lane == i, stops, 0), 0), size, head, buffer, i, full)
+    else:
+        for j in range(buffer.shape[0] // size):
+            stop, count = gl.sum(gl.where(lane == j, stops, 0), 0), gl.sum(gl.where(lane == j, counts, 0), 0)
+            _load_piece(boxes, stop, count, head, buffer, j, full)
+
+
+@gluon.jit
+def _load_piece(
+    boxes: Boxes, stop: gl.tensor, count: gl.tensor, head: gl.tensor, buffer: gl.shared_memory_descriptor,
+    piece: gl.tensor, full: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
+    """A swizzled matrix is stored in strips of 128 bytes, so a box is one copy for each strip."""
+    box: gl.constexpr = boxes.descriptor.block_type.shape
+    pieces: gl.constexpr = buffer.shape[0] // box[2]
+    strips: gl.constexpr = buffer.shape[1] // box[4]
+    targets = reinterpret(buffer, buffer.dtype, [strips * pieces, box[2], box[4]], buffer.layout)
+    for strip in gl.static_range(strips):
+        target = _as_box(boxes.descriptor, targets.index(strip * pieces + piece))
+        tma_load(boxes.descriptor, [_EDGE, stop, _EDGE - count, head, strip * box[4]], full, target)
 
 
 @gluon.jit

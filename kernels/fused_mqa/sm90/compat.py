@@ -2,15 +2,17 @@
 
 from torch import Tensor
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fused_mqa.common.compat import RELEASE
 
-__all__ = ["COPIES_OPERANDS", "barrier", "descriptor_like", "reinterpret", "tma_load", "tma_store"]
+__all__ = ["COPIES_OPERANDS", "async_load", "barrier", "descriptor_like", "reinterpret", "tma_load", "tma_store"]
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 # From 3.9, each wgmma gets its own copy of an operand in registers. FP8 has P in two products at once.

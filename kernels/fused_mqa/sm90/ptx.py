@@ -36,6 +36,13 @@ def give_turn(warpgroup: gl.constexpr) -> None:
 
 
 @gluon.jit
+def follow_previous_kernel() -> None:
+    """Waits for it, and lets the next one start: see `pdl`."""
+    code: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+    gl.inline_asm_elementwise(code, "=r,~{memory}", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def declare() -> None:
     """Names what the functions below use. It must come first in a kernel.
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fused_mqa import KernelConfig, attention, attention_varlen, reference
-from tests.fused_mqa.prefill.cases import Case, offsets, outliers, pytorch_attention, rel_error, spike
+from tests.fused_mqa.prefill.cases import SINKS, Case, offsets, outliers, pytorch_attention, rel_error, spike
 
 HOPPER = pytest.mark.hopper
 WAYS = {
@@ -39,6 +39,8 @@ CASES = {
     "negative scale": Case(70, options={"causal": True, "softmax_scale": -0.1}),
     "softcap": Case(heads=2, options={"causal": True, "softcap": 2.0}),
     "two-sided window": Case(400, 600, heads=2, options={"window_size": (300, 150)}),
+    "chunks of 200": Case(300, 450, heads=2, options={"causal": True, "attention_chunk": 200}),
+    "chunks of 50, both sides": Case(150, 120, heads=2, options={"window_size": (30, -1), "attention_chunk": 50}),
     "narrow window, unseen keys": Case(100, 500, heads=2, options={"window_size": (3, 0)}),
     "low scores, a short last block": Case(40, 150, edit=lambda q, k, v: (q[..., 0].fill_(16), k[..., 0].fill_(-20))),
     "spike": Case(40, 400, edit=spike(8, 300)),
@@ -115,6 +117,22 @@ MANY_BLOCKS = {
 @pytest.mark.parametrize("name", MANY_BLOCKS)
 def test_many_blocks_match_float64(name, path, deterministic, device):
     run_and_check(MANY_BLOCKS[name], device, KernelConfig(path=path), deterministic)
+
+
+@every_way
+def test_sinks_get_their_gradient(path, deterministic, device, draw, ints):
+    *qkv, d_out = draw(4, 1, 90, 4, 64)
+    d_lse, cu, sinks = draw(1, 4, 90).float(), ints([0, 80]), SINKS.to(device).requires_grad_()
+    options = {"causal": True, "return_softmax_lse": True}
+    leaves, config = [x.requires_grad_() for x in map(torch.clone, qkv)], KernelConfig(path=path)
+    packed = *(x[0] for x in leaves), cu, cu, 80, 80
+    results = attention_varlen(*packed, sinks=sinks, deterministic=deterministic, config=config, **options)
+    ours = torch.autograd.grad(results, [*leaves, sinks], [d_out[0], d_lse[0]])
+    wide = [x.detach().double().requires_grad_() for x in (*(x[:, :80] for x in qkv), sinks)]
+    exact = reference.attention(*wide[:3], sinks=wide[3], **options)
+    expected = torch.autograd.grad(exact, wide, [d_out[:, :80].double(), d_lse[..., :80].double()])
+    assert all(rel_error(a, b) < 2e-3 for a, b in zip([*(x[:, :80] for x in ours[:3]), ours[3]], expected, strict=True))
+    assert attention(*qkv, sinks=sinks, config=config).requires_grad
 
 
 @every_way

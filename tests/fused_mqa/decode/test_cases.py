@@ -55,6 +55,7 @@ CASES = {
     "8 heads over 8, chosen row": Case((40,), capacity=64, heads=(8, 8), rows=(2,), memory_order=(0, 2, 1, 3)),
     "unpacked heads": Case((140,), heads=(4, 2), q_len=2, options={"pack_gqa": False}),
     "window and padding": Case((250, 90, 20), q_len=3, leftpad=(7, 70, 30), options={"window_size": (140, 1)}),
+    "chunks and padding": Case((250, 105, 20), q_len=3, leftpad=(7, 3, 19), options={"attention_chunk": 100}),
     "transposed, misaligned": Case((140, 3), memory_order=(0, 2, 3, 1), offset=1),
     "scale 0": Case((32, 100), capacity=128, options={"softmax_scale": 0.0}),
     "negative scale": Case((32, 100), capacity=128, options={"softmax_scale": -0.3}),
@@ -143,7 +144,11 @@ def test_decode_matches_the_reference(case, on_path, device, draw, ints, assert_
     out, lse = fused_mqa_kernel(q, k_cache, v_cache, **arguments)
 
     assert out.dtype == (BF16 if case.dtype == FP8 else case.dtype)
-    masks = {n: x for n, x in case.options.items() if n in ("causal", "window_size", "softcap", "softmax_scale")}
+    masks = {
+        n: x
+        for n, x in case.options.items()
+        if n in ("causal", "window_size", "softcap", "softmax_scale", "attention_chunk")
+    }
     seen_q = seen_q * descales["q"].repeat_interleave(heads // kv_heads, 2)
     for b, row in enumerate(rows):
         k, v = (x[row, None, leftpad[b] : ends[b]] * descales[name][b] for x, name in zip(dense, "kv", strict=True))

@@ -11,9 +11,12 @@ from fused_mqa import KernelConfig, reference
 
 PATHS = ["portable", pytest.param("hopper", marks=pytest.mark.hopper)]
 PRECISIONS = {"16bit": {}, "fp8": {"fp8": True}}
-MASK_OPTIONS = ("causal", "softmax_scale", "window_size", "softcap")
+MASK_OPTIONS = ("causal", "softmax_scale", "window_size", "attention_chunk", "sinks", "softcap")
 # The codes round each weight to a quarter of an octave, which on flat scores is 5.5% of the result.
 FP8_KERNEL_ERROR = 0.075
+
+
+SINKS = torch.tensor([4.0, -1.0, 6.0, -torch.inf])
 
 
 @dataclass
@@ -32,6 +35,9 @@ class Case:
     edit: object = None
     """A function that changes q, k and v in place."""
     lse: bool = False
+
+    def options_on(self, device):
+        return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in self.options.items()}
 
     def tensors(self, device, seed=0):
         generator = torch.Generator().manual_seed(seed)
@@ -98,7 +104,9 @@ def exact_attention(q, k, v, **options):
     return reference.attention(q.double(), k.double(), v.double(), **options)
 
 
-def pytorch_attention(q, k, v, causal=False, softmax_scale=None, window_size=(-1, -1), softcap=0.0):
+def pytorch_attention(
+    q, k, v, causal=False, softmax_scale=None, window_size=(-1, -1), softcap=0.0, sinks=None, attention_chunk=0
+):
     """Unfused attention that rounds its scores and weights to the inputs' type, as PyTorch does."""
     dtype, group = q.dtype, q.shape[2] // k.shape[2]
     q, k, v = (x.float().transpose(1, 2) for x in (q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)))
@@ -106,10 +114,16 @@ def pytorch_attention(q, k, v, causal=False, softmax_scale=None, window_size=(-1
     if softcap:
         scores = (softcap * torch.tanh(scores / softcap)).to(dtype).float()
     q_len, k_len = scores.shape[-2:]
-    ahead = torch.arange(k_len, device=q.device) - torch.arange(k_len - q_len, k_len, device=q.device)[:, None]
+    keys, positions = torch.arange(k_len, device=q.device), torch.arange(k_len - q_len, k_len, device=q.device)[:, None]
+    ahead = keys - positions
     left, right = window_size[0], 0 if causal else window_size[1]
     hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).nan_to_num().to(dtype).float()
+    if attention_chunk:
+        hidden = hidden | (keys // attention_chunk != positions // attention_chunk)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., :k_len].nan_to_num().to(dtype).float()
     return (weights @ v).to(dtype).transpose(1, 2)
 
 
@@ -123,7 +137,7 @@ def check(out, lse, q, k, v, **options):
     if exact.numel() == 0 or k.numel() == 0:
         return
     if options.get("fp8"):
-        rounding = {name: options[name] for name in options.keys() - {"fp8", *MASK_OPTIONS[:3]}}
+        rounding = {name: options[name] for name in options.keys() - {"fp8", *MASK_OPTIONS[:-1]}}
         rounded = exact_attention(*fused_mqa.round_trip(q, k, v, **rounding), **mask)
         assert rel_error(out, rounded) <= FP8_KERNEL_ERROR
         row = (-1,) if v.shape[-1] >= 64 else (-2, -1)  # a few values alone may all be near 0 by chance
@@ -140,7 +154,7 @@ def check(out, lse, q, k, v, **options):
 
 def run_and_check(case, device, path, precision, **config):
     q, k, v = case.tensors(device)
-    options = {**case.options, **precision}
+    options = {**case.options_on(device), **precision}
     keywords = {**options, "return_softmax_lse": case.lse, "config": config_for(path, **config)}
     if not isinstance(case.q_len, list):
         result = fused_mqa.attention(q, k, v, **keywords)

@@ -58,6 +58,12 @@ def test_the_chosen_config_is_complete_and_can_be_given_back(path, dim, fp8):
     assert plan(path, replace(chosen, path=None).given(), dim=dim, fp8=fp8) == chosen
 
 
+@pytest.mark.parametrize("path", ["hopper", "portable"])
+@pytest.mark.parametrize("heads", [5, 6, 7, 12])
+def test_any_group_is_packed(path, heads):
+    assert plan(path, {}, heads=heads).pack_gqa
+
+
 def test_tiles_follow_the_length_the_head_and_the_shared_memory():
     assert [plan("hopper", {}, length=length).block_q for length in (256, 4096)] == [64, 128]
     assert [plan("hopper", {}, length=length, keys=16384).block_q for length in (256, 512)] == [64, 128]
@@ -76,7 +82,6 @@ def test_tiles_follow_the_length_the_head_and_the_shared_memory():
         ("hopper", {"num_warpgroups": 1, "pingpong": True}, {}, "two or more warpgroups"),
         ("hopper", {"prefetch": 3}, {}, "bytes of shared memory"),
         ("hopper", {"prefetch": 70, "block_k": 32}, {"dim": 64}, "at most 8"),
-        ("hopper", {"pack_gqa": True}, {"heads": 7}, "group of 7"),
         ("portable", {"pingpong": True}, {}, "only the Hopper path"),
         ("portable", {"persistent": True}, {}, "only the Hopper path"),
         ("hopper", {"block_v": 64}, {}, "the size of K's"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.fused_mqa.prefill.cases import PATHS, PRECISIONS, Case, outliers, run_and_check, scores_of, spike
+from tests.fused_mqa.prefill.cases import PATHS, PRECISIONS, SINKS, Case, outliers, run_and_check, scores_of, spike
 
 
 def huge_scores(q, k, v):
@@ -37,6 +37,11 @@ CASES = {
     "71 heads over 1": Case(20, 150, heads=71),
     "8 heads over 8": Case(270, heads=8, kv_heads=8),
     "24 heads over 2": Case(50, 150, batch=2, heads=24, kv_heads=2),
+    "5 heads over 1, packed": Case([70, 3, 130], [200, 3, 130], heads=5, dim=72, v_dim=40, lse=True),
+    "sinks, keys with a mean": Case(150, options={"causal": True, "sinks": SINKS}, edit=shifted_keys),
+    "sinks, rows without a key": Case([70, 5], [30, 0], options={"causal": True, "sinks": SINKS.half()}, lse=True),
+    "chunks of 300": Case(200, 700, heads=2, options={"causal": True, "attention_chunk": 300}),
+    "chunks of 50, both sides": Case(150, 120, options=window(30, -1, attention_chunk=50), lse=True),
     "32 heads over 1": Case(50, 300, heads=32),
     "128 heads over 1": Case(7, 140, heads=128),
     "head_dim 8": Case(dim=8),
@@ -85,6 +90,8 @@ MANY_TILES = {
     "causal": Case(1500, batch=3, heads=16, kv_heads=4, edit=outliers),
     "short": Case(100, batch=40, heads=8, kv_heads=8),
     "window": Case(2000, batch=2, heads=8, kv_heads=8, options=window(200, 30)),
+    "a group of 7": Case(1500, batch=2, heads=28, kv_heads=4),
+    "a group of 6, head_dim 64": Case(700, batch=4, heads=24, kv_heads=4, dim=64),
     "head_dim 64": Case(2500, heads=16, kv_heads=4, dim=64),
     "head_dim 256": Case(2500, heads=16, kv_heads=4, dim=256),
     "packed": Case([700, 0, 3, 2500, 129, 1000], heads=16, kv_heads=4),

@@ -76,13 +76,18 @@ def _fetch(queries: _QueryRing, tile: gl.tensor, stage: gl.tensor) -> None:
 
 
 @gluon.jit
-def _hide(x: gl.tensor, ahead: gl.tensor, keys: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """The first key lies `ahead` of the first query's diagonal, and only `keys` of them exist."""
-    key = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
+def _hide(
+    x: gl.tensor, first: gl.tensor, diagonal: gl.tensor, k_len: gl.tensor, left: gl.tensor, right: gl.tensor,
+    chunk: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """`first` is the position of the first key, and `diagonal` that of the first query."""
+    key = first + gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
     query = gl.arange(0, TILE, gl.SliceLayout(0, x.type.layout))[None, :]
     # Bits 1 and 2 of a column come from its lane. Moved to the limits' side, they leave a constant to compare with.
-    origin = ahead + key - (query & 6)
-    visible = ((query & ~6) >= gl.where(key < keys, origin - right, TILE)) & ((query & ~6) <= origin + left)
+    origin = diagonal + (query & 6)
+    # Seen from a key, the window's sides change places.
+    earliest = gl.where(key < k_len, sequences.lowest_key(key, right, chunk) - origin, TILE)
+    visible = ((query & ~6) >= earliest) & ((query & ~6) <= sequences.highest_key(key, left, chunk) - origin)
     return gl.where(visible, x, float("-inf"))
 
 
@@ -121,7 +126,7 @@ def backward_kernel(
     stats: tma.tensor_descriptor, q_sums: gl.tensor, d_k: Strided, d_v: Strided, tables: Tables,
     scale: gl.tensor, cap: gl.tensor, gain: gl.tensor, count: gl.tensor, q_rows: gl.tensor, k_rows: gl.tensor,
     heads: gl.tensor, group: gl.tensor, left: gl.tensor, right: gl.tensor, slots: gl.tensor, section: gl.tensor,
-    head_dim: gl.constexpr, v_dim: gl.constexpr, softcap: gl.constexpr,
+    head_dim: gl.constexpr, v_dim: gl.constexpr, softcap: gl.constexpr, chunk: gl.constexpr,
 ) -> None:  # fmt: skip
     """Without `q_sums`, dQ is left out. `d_k` and `d_v` are float32 sums by KV head, or 16 bits by query head.
 
@@ -141,7 +146,7 @@ def backward_kernel(
     if first >= keys.length:
         return
     span, head = sequences.queries(batch, sequence), ptx.uniform(head)
-    seen = sequences.watching_blocks(first, owned, span.length, keys.length, left, right, TILE)
+    seen = sequences.watching_blocks(first, owned, span.length, keys.length, left, right, chunk, TILE)
     span, seen, first = _uniform_span(span), _uniform_blocks(seen), ptx.uniform(first)
     keys = _uniform_span(keys)
 
@@ -184,7 +189,7 @@ def backward_kernel(
             x, slope = x * cap, 1 - x * x
         x -= lse
         if (tile < seen.whole_first) | (tile >= seen.whole_stop):
-            x = _hide(x, first - (tile * TILE + keys.length - span.length), keys.length - first, left, right)
+            x = _hide(x, first, tile * TILE + keys.length - span.length, keys.length, left, right, chunk)
         weights = gl.exp2(x)
         if wide:
             traded.store(ptx.narrow(weights, k.dtype))

@@ -55,7 +55,8 @@ def launch(
     sums = None if d_q is None else stats.new_zeros(problem.heads * slots, TILE.value * dim)
     heads, softcap = problem.heads, problem.options.softcap > 0
     q_box, k_box = (boxes.template(problem.q.dtype, size, 1, dim) for size in (TILE.value, keys))
-    kernel(backward_kernel, problem.head_dim, problem.v_dim, softcap, num_warps=8)[(problem.k_slots(keys) * heads,)](
+    constants = problem.head_dim, problem.v_dim, softcap, problem.options.attention_chunk
+    kernel(backward_kernel, *constants, num_warps=8)[(problem.k_slots(keys) * heads,)](
         *boxes.describe(problem.q, q_box),
         *boxes.describe(problem.k, k_box),
         *boxes.describe(problem.v, k_box),

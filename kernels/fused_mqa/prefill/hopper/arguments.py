@@ -1,6 +1,6 @@
 """The groups in which the prefill kernel hands its arguments to the warp roles."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental.gluon import language as gl
 
@@ -8,10 +8,22 @@ from fused_mqa.sm90.boxes import Boxes
 from fused_mqa.sm90.pipeline import Ring
 
 
+class Gathered(NamedTuple):
+    """Q or the output, where `spec.gathers`. The steps count 16 bytes."""
+
+    data: gl.tensor
+    per_entry: gl.tensor
+    per_row: gl.tensor
+    per_head: gl.tensor
+
+
 class Sources(NamedTuple):
-    q: Boxes
+    q: Any
+    """`Boxes`, or None where the consumers gather Q."""
     k: Boxes
     v: Boxes
+    page_table: gl.tensor
+    table_step: gl.tensor
 
 
 class Rings(NamedTuple):
@@ -23,12 +35,16 @@ class Rings(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    out: Boxes
+    out: Any
+    """`Boxes` or `Gathered`."""
     staging: gl.shared_memory_descriptor
     """A buffer for each warpgroup."""
     lse: gl.tensor
     """[entry, head, row], or None."""
     q_rows: gl.tensor
+    sinks: gl.tensor
+    partials: gl.tensor
+    """See `merge`."""
 
 
 class Logits(NamedTuple):

@@ -6,8 +6,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from fused_mqa.common.sequences import Blocks
-from fused_mqa.prefill.hopper import epilogue, fp8, mma, scheduler, softmax
-from fused_mqa.prefill.hopper.arguments import Logits, Outputs, Rings
+from fused_mqa.prefill.hopper import epilogue, fp8, gathered, mma, scheduler, softmax
+from fused_mqa.prefill.hopper.arguments import Gathered, Logits, Outputs, Rings
 from fused_mqa.prefill.hopper.fp8 import Scales
 from fused_mqa.prefill.hopper.mainloop import TileContext, mainloop
 from fused_mqa.prefill.hopper.mma import Queries
@@ -22,6 +22,7 @@ def consume(
     logits: Logits,
     outputs: Outputs,
     scales: Scales,
+    q: Gathered,
     warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
@@ -34,6 +35,8 @@ def consume(
     weights, sums = softmax.nothing(spec)
     tile = scheduler.read(pipeline.wait(rings.mailbox, q_index))
     blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
+    if spec.gathers:
+        gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
     while tl.condition(tile.kv_head >= 0, disable_licm=True):
         queries = _queries(tile, diagonal, rings, q_index, shape, logits, outputs.q_rows, scales, warpgroup, spec)
         context = TileContext(queries, blocks, rings, shape, scales, staging)
@@ -46,6 +49,8 @@ def consume(
         blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
         sums = mma.finish_values(sums, pending, spec)
         pipeline.release(rings.v, kv_index - 1)
+        if spec.gathers:  # it arrives during the epilogue
+            gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
 
         # Read a second time, so that it has held no registers meanwhile.
         finished = scheduler.read(pipeline.peek(rings.mailbox, q_index))
@@ -53,18 +58,19 @@ def consume(
         epilogue.finish(sums, finished, shape, outputs, staging, scales, warpgroup, spec)
         q_index += 1
     tma.store_wait(0)
+    if spec.gathers:
+        gathered.await_fetch()
 
 
 @gluon.jit
 def _blocks(tile: Tile, shape: Shape, warpgroup: gl.constexpr, spec: gl.constexpr) -> tuple[Blocks, gl.tensor]:
     """The tile's blocks, those of them that this warpgroup sees whole, and the key on its first row's diagonal."""
-    tokens: gl.constexpr = 64 // spec.packed_heads
-    token = tile.token + warpgroup * tokens
+    row = tile.row + warpgroup * 64
     first, stop = scheduler.loaded_blocks(tile, shape, spec)
-    seen = scheduler.visible_blocks(tile, shape, token, tokens, spec)
+    seen = scheduler.visible_blocks(tile, shape, row, 64, spec)
     whole_first, whole_stop = ptx.uniform(max(seen.whole_first, first)), ptx.uniform(seen.whole_stop)
     blocks = Blocks(ptx.uniform(first), ptx.uniform(stop), whole_first, whole_stop)
-    return blocks, ptx.uniform(token + tile.k_len - tile.q_len)
+    return blocks, ptx.uniform(scheduler.token_of(row, spec) + tile.k_len - tile.q_len)
 
 
 @gluon.jit
@@ -80,8 +86,14 @@ def _queries(
     warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> Queries:
-    pipeline.wait(rings.q, q_index * spec.warpgroups + warpgroup)
-    q = rings.q.buffers.index(warpgroup)
+    q, phase = rings.q.buffers.index(warpgroup), diagonal * 0
+    if scales.qk is not None:
+        logits = Logits(logits.scale * gl.load(scales.qk + tile.kv_head), logits.cap)
+    if spec.gathers:
+        phase = ptx.uniform(max(tile.row + warpgroup * 64, 0) % spec.packed_heads)
+        gathered.await_fetch()
+    else:
+        pipeline.wait(rings.q, q_index * spec.warpgroups + warpgroup)
     if spec.fp8:
         rows: gl.constexpr = gl.SliceLayout(1, softmax.mma_layout(spec.block_k, True))
         if spec.rotates_q:
@@ -90,4 +102,4 @@ def _queries(
             offsets, exists = epilogue.row_offsets(tile, shape, q_rows, rows, warpgroup, spec)
             q_scale = gl.load(scales.q + offsets, mask=exists, other=0.0)
         logits = Logits(gl.convert_layout(q_scale, rows, assert_trivial=True)[:, None] * logits.scale, logits.cap)
-    return Queries(q, logits, diagonal, ptx.uniform(tile.k_len), ptx.uniform(tile.k_scales))
+    return Queries(q, logits, diagonal, phase, ptx.uniform(tile.k_len), ptx.uniform(tile.k_scales))

@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from fused_mqa.common.primitives import LN_2
+from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink
 from fused_mqa.formats.codes import LOG2_GAIN
-from fused_mqa.prefill.hopper import fp8, softmax
+from fused_mqa.prefill.hopper import fp8, gathered, scheduler, softmax
 from fused_mqa.prefill.hopper.arguments import Outputs
 from fused_mqa.prefill.hopper.fp8 import Scales
 from fused_mqa.prefill.hopper.scheduler import Shape, Tile
@@ -20,22 +20,47 @@ def row_offsets(
     tile: Tile, shape: Shape, q_rows: gl.tensor, layout: gl.constexpr, warpgroup: gl.constexpr, spec: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Each row's place in an [entry, head, row] tensor, and whether the row exists."""
-    row = warpgroup * 64 + gl.arange(0, 64, layout)
-    tokens, head = tile.token + row // spec.packed_heads, tile.head + row % spec.packed_heads
-    offsets = (tile.q_entry.to(gl.int64) * shape.heads + head) * q_rows + tile.q_start + tokens
-    return offsets, (tokens >= 0) & (tokens < tile.q_len)
+    token, head, exists = scheduler.rows_of(tile, warpgroup * 64 + gl.arange(0, 64, layout), spec)
+    return (tile.q_entry.to(gl.int64) * shape.heads + head) * q_rows + tile.q_start + token, exists
 
 
 @gluon.jit
 def _store_columns(
-    x: gl.tensor, outputs: Outputs, staging: gl.shared_memory_descriptor, tile: Tile, token: gl.tensor, at: gl.constexpr
-) -> None:
+    x: gl.tensor, outputs: Outputs, staging: gl.shared_memory_descriptor, tile: Tile, at: gl.constexpr,
+    warpgroup: gl.constexpr, spec: gl.constexpr,
+) -> None:  # fmt: skip
     tma.store_wait(0)
     barrier()
     staging.store(x)
-    fence_async_shared()
-    barrier()
-    boxes.store(outputs.out, tile.q_entry, tile.q_start + token, tile.q_start + tile.q_len, tile.head, at, staging)
+    if spec.gathers:
+        gathered.store(outputs.out, tile, at, staging, warpgroup, spec)
+    else:
+        fence_async_shared()
+        barrier()
+        # A warpgroup before its sequence's start has a box that lies wholly past the end.
+        row = tile.row + warpgroup * 64
+        token = gl.where(row < 0, tile.q_len, scheduler.token_of(row, spec))
+        boxes.store(outputs.out, tile.q_entry, tile.q_start + token, tile.q_start + tile.q_len, tile.head, at, staging)
+
+
+@gluon.jit
+def _store_partial(
+    out: gl.tensor,
+    factor: gl.tensor,
+    lse: gl.tensor,
+    tile: Tile,
+    partials: gl.tensor,
+    warpgroup: gl.constexpr,
+    spec: gl.constexpr,
+) -> None:
+    rows: gl.constexpr = 64 * spec.warpgroups
+    partials += tile.slot * (rows * (spec.dim + 2))
+    row = warpgroup * 64 + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))
+    _, _, exists = scheduler.rows_of(tile, row, spec)
+    column = gl.arange(0, spec.dim, gl.SliceLayout(0, out.type.layout))
+    gl.store(partials + row[:, None] * spec.dim + column[None, :], out, exists[:, None])
+    gl.store(partials + rows * spec.dim + row, gl.convert_layout(lse, row.type.layout, assert_trivial=True))
+    gl.store(partials + rows * (spec.dim + 1) + row, gl.convert_layout(factor, row.type.layout, assert_trivial=True))
 
 
 @gluon.jit
@@ -49,26 +74,30 @@ def finish(
     warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
+    v_scale = 1.0 if scales.v is None else gl.load(scales.v + tile.kv_head)
     if spec.fp8:
-        v_scale = gl.load(scales.v + tile.kv_head)
         out, total = fp8.both_levels(sums, staging, spec)
     else:
-        v_scale, out, total = 1.0, sums.out, softmax.row_totals(sums, spec)
-    out = (out * softmax.by_row(gl.where(total == 0, 0.0, v_scale / total), out)).to(staging.dtype)
-    # A warpgroup before its sequence's start has a box that lies wholly past the end.
-    token = tile.token + warpgroup * (64 // spec.packed_heads)
-    token = gl.where(token < 0, tile.q_len, token)
-    if spec.out_columns == spec.dim:
-        _store_columns(out, outputs, staging, tile, token, 0)
+        out, total = sums.out, softmax.row_totals(sums, spec)
+    rows: gl.constexpr = total.type.layout
+    factor = gl.where(total == 0, 0.0, v_scale / total)
+    lse = sums.reference + gl.log2(total) - (LOG2_GAIN if spec.fp8 else 0.0)
+    offsets, exists = row_offsets(tile, shape, outputs.q_rows, rows, warpgroup, spec)
+    if scales.q_shift is not None:
+        lse += gl.load(scales.q_shift + offsets, mask=exists) * LOG2_E
+    if spec.listed and tile.slot >= 0:
+        _store_partial(out, factor, lse, tile, outputs.partials, warpgroup, spec)
     else:
-        left, right = gl.split(out.reshape([64, 2, spec.out_columns]).permute([0, 2, 1]))
-        _store_columns(left, outputs, staging, tile, token, 0)
-        _store_columns(right, outputs, staging, tile, token, spec.out_columns)
-
-    if outputs.lse is not None:
-        rows: gl.constexpr = total.type.layout
-        offsets, exists = row_offsets(tile, shape, outputs.q_rows, rows, warpgroup, spec)
-        lse = (sums.reference + gl.log2(total) - (LOG2_GAIN if spec.fp8 else 0.0)) * LN_2
-        if spec.fp8:
-            lse += gl.load(scales.q_shift + offsets, mask=exists)
-        gl.store(outputs.lse + offsets, lse, mask=exists)
+        if outputs.sinks is not None:
+            _, head, _ = scheduler.rows_of(tile, warpgroup * 64 + gl.arange(0, 64, rows), spec)
+            kept, lse = add_sink(lse, gl.load(outputs.sinks + head))
+            factor *= kept
+        result = (out * softmax.by_row(factor, out)).to(staging.dtype)
+        if spec.out_columns == spec.dim:
+            _store_columns(result, outputs, staging, tile, 0, warpgroup, spec)
+        else:
+            left, right = gl.split(result.reshape([64, 2, spec.out_columns]).permute([0, 2, 1]))
+            _store_columns(left, outputs, staging, tile, 0, warpgroup, spec)
+            _store_columns(right, outputs, staging, tile, spec.out_columns, warpgroup, spec)
+        if outputs.lse is not None:
+            gl.store(outputs.lse + offsets, lse * LN_2, mask=exists)

@@ -21,6 +21,7 @@ class Scales(NamedTuple):
     q_shift: gl.tensor
     k: gl.tensor
     v: gl.tensor
+    qk: gl.tensor
     rotation: gl.shared_memory_descriptor
     ones: gl.shared_memory_descriptor
     """P times these gives the row sums, from the same rounded bytes as the output."""

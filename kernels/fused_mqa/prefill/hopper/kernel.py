@@ -5,14 +5,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from fused_mqa.common.sequences import SIZES, Batch, Tables
+from fused_mqa.common.unowned import OutRows
 from fused_mqa.formats.operands import Fp8Factors
 from fused_mqa.prefill.hopper import fp8, scheduler
-from fused_mqa.prefill.hopper.arguments import Logits, Outputs, Rings, Sources
+from fused_mqa.prefill.hopper.arguments import Gathered, Logits, Outputs, Rings, Sources
 from fused_mqa.prefill.hopper.consumer import consume
 from fused_mqa.prefill.hopper.fp8 import Scales
 from fused_mqa.prefill.hopper.producer import produce
 from fused_mqa.prefill.hopper.scheduler import Schedule, Shape
-from fused_mqa.prefill.unowned import OutRows
 from fused_mqa.sm90 import boxes, ptx
 from fused_mqa.sm90.boxes import Boxes
 from fused_mqa.sm90.pipeline import make_ring
@@ -22,8 +22,11 @@ from fused_mqa.sm90.pipeline import make_ring
 # ptxas holds each instruction to this number, and a product of 256 columns needs 158.
 REGISTERS = {1: 160, 2: 168, 3: 128}
 
-_SIZES = [*SIZES, "heads", "group", "left", "right", "tile_count", "section", "k_slots"]
-_STEPS = [f"{tensor}_per_{axis}" for tensor in ("q", "k", "v", "out") for axis in ("entry", "row")]
+_SIZES = [*SIZES, "heads", "group", "left", "right", "tile_count", "section", "k_slots", "table_step"]
+_STEPS = [f"{tensor}_per_{axis}" for tensor in ("q", "k", "v", "out") for axis in ("entry", "row")] + [
+    "q_per_head",
+    "out_per_head",
+]
 
 
 @gluon.jit(do_not_specialize=_SIZES + _STEPS)
@@ -31,6 +34,7 @@ def prefill_kernel(
     q: tma.tensor_descriptor,
     q_per_entry: gl.tensor,
     q_per_row: gl.tensor,
+    q_per_head: gl.tensor,
     k: tma.tensor_descriptor,
     k_per_entry: gl.tensor,
     k_per_row: gl.tensor,
@@ -40,11 +44,17 @@ def prefill_kernel(
     out: tma.tensor_descriptor,
     out_per_entry: gl.tensor,
     out_per_row: gl.tensor,
+    out_per_head: gl.tensor,
     lse: gl.tensor,
+    sinks: gl.tensor,
     out_rows: OutRows,
     tables: Tables,
     factors: Fp8Factors,
     counter: gl.tensor,
+    worklist: gl.tensor,
+    partials: gl.tensor,
+    page_table: gl.tensor,
+    table_step: gl.tensor,
     scale: gl.tensor,
     cap: gl.tensor,
     count: gl.tensor,
@@ -59,28 +69,39 @@ def prefill_kernel(
     k_slots: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
+    """Where `spec.gathers`, q and out are pointers instead of descriptors."""
     ptx.declare()
-    q_ring = make_ring(boxes.allocate(spec.warpgroups, q), scheduler.MAILBOX_SLOTS, 1)
-    k_ring = make_ring(boxes.allocate(spec.stages, k), scheduler.MAILBOX_SLOTS + spec.warpgroups, spec.warpgroups)
-    v_ring = make_ring(
-        boxes.allocate(spec.stages, v), scheduler.MAILBOX_SLOTS + spec.warpgroups + spec.stages, spec.warpgroups
+    q_boxes = None if spec.gathers else Boxes(q, q_per_entry, q_per_row)
+    own_q = Gathered(q if spec.gathers else None, q_per_entry, q_per_row, q_per_head)
+    out_steps = out_per_entry, out_per_row
+    target = Gathered(out, *out_steps, out_per_head) if spec.gathers else Boxes(out, *out_steps)
+    q_buffers = boxes.matrices(spec.warpgroups, 64, spec.dim, q.dtype.element_ty if spec.gathers else q.dtype)
+    q_ring = make_ring(q_buffers, scheduler.MAILBOX_SLOTS, 1)
+    first: gl.constexpr = scheduler.MAILBOX_SLOTS + spec.warpgroups
+    k_ring = make_ring(boxes.matrices(spec.stages, spec.block_k, spec.dim, k.dtype), first, spec.warpgroups)
+    v_buffers = (
+        boxes.allocate(spec.stages, v) if spec.fp8 else boxes.matrices(spec.stages, spec.block_k, spec.dim, v.dtype)
     )
-    rings = Rings(scheduler.make_mailbox(spec.warpgroups), q_ring, k_ring, v_ring)
-    outputs = Outputs(Boxes(out, out_per_entry, out_per_row), boxes.allocate(spec.warpgroups, out), lse, q_rows)
+    v_ring = make_ring(v_buffers, first + spec.stages, spec.warpgroups)
+    rings = Rings(scheduler.make_mailbox(spec), q_ring, k_ring, v_ring)
+    staging = boxes.matrices(spec.warpgroups, 64, spec.out_columns, gl.bfloat16 if spec.bf16 else gl.float16)
+    outputs = Outputs(target, staging, lse, q_rows, sinks, partials)
     rotation = fp8.make_rotation(factors.rotation, spec.dim) if spec.rotates_q else None
     ones = fp8.make_ones(spec.block_k) if spec.fp8 else None
-    scales = Scales(factors.q_scale, factors.q_shift, factors.k_scale, factors.v_scale, rotation, ones)
+    scales = Scales(
+        factors.q_scale, factors.q_shift, factors.k_scale, factors.v_scale, factors.qk_scale, rotation, ones
+    )
     shape, logits = Shape(heads, group, left, right), Logits(scale, cap)
     sources = Sources(
-        Boxes(q, q_per_entry, q_per_row), Boxes(k, k_per_entry, k_per_row), Boxes(v, v_per_entry, v_per_row)
+        q_boxes, Boxes(k, k_per_entry, k_per_row), Boxes(v, v_per_entry, v_per_row), page_table, table_step
     )
-    batch, schedule = Batch(tables, count, q_rows, k_rows), Schedule(tile_count, section, k_slots)
+    batch, schedule = Batch(tables, count, q_rows, k_rows), Schedule(tile_count, section, worklist, k_slots)
     fence_async_shared()
 
     if spec.warpgroups == 1:
         gl.warp_specialize(
             [
-                (consume, (rings, shape, logits, outputs, scales, 0, spec)),
+                (consume, (rings, shape, logits, outputs, scales, own_q, 0, spec)),
                 (produce, (sources, rings, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [1],
@@ -89,8 +110,8 @@ def prefill_kernel(
     elif spec.warpgroups == 2:
         gl.warp_specialize(
             [
-                (consume, (rings, shape, logits, outputs, scales, 0, spec)),
-                (consume, (rings, shape, logits, outputs, scales, 1, spec)),
+                (consume, (rings, shape, logits, outputs, scales, own_q, 0, spec)),
+                (consume, (rings, shape, logits, outputs, scales, own_q, 1, spec)),
                 (produce, (sources, rings, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [4, 1],
@@ -99,9 +120,9 @@ def prefill_kernel(
     else:
         gl.warp_specialize(
             [
-                (consume, (rings, shape, logits, outputs, scales, 0, spec)),
-                (consume, (rings, shape, logits, outputs, scales, 1, spec)),
-                (consume, (rings, shape, logits, outputs, scales, 2, spec)),
+                (consume, (rings, shape, logits, outputs, scales, own_q, 0, spec)),
+                (consume, (rings, shape, logits, outputs, scales, own_q, 1, spec)),
+                (consume, (rings, shape, logits, outputs, scales, own_q, 2, spec)),
                 (produce, (sources, rings, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [4, 4, 1],

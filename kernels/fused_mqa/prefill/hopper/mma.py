@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from fused_mqa.common.sequences import highest_key, lowest_key
 from fused_mqa.prefill.hopper import softmax
 from fused_mqa.prefill.hopper.arguments import Logits
 from fused_mqa.prefill.hopper.fp8 import Scales
@@ -22,6 +23,8 @@ class Queries(NamedTuple):
     """In FP8, with a scale for each row."""
     diagonal: gl.tensor
     """The key on the first row's diagonal."""
+    phase: gl.tensor
+    """The rows of that row's token that lie before it."""
     k_len: gl.tensor
     k_scales: gl.tensor
     """In FP8, the index of the first block's scale."""
@@ -73,12 +76,12 @@ def finish_scores(
 def mask(logits: gl.tensor, queries: Queries, block: gl.tensor, shape: Shape, spec: gl.constexpr) -> gl.tensor:
     row = gl.arange(0, 64, gl.SliceLayout(1, logits.type.layout))[:, None]
     column = gl.arange(0, spec.block_k, gl.SliceLayout(0, logits.type.layout))[None, :]
-    diagonal = queries.diagonal + row // spec.packed_heads
+    diagonal = queries.diagonal + (row + queries.phase if spec.gathers else row) // spec.packed_heads
     # Bits 1 and 2 of a column come from its lane. Moved to the limit's side, they leave a constant to compare with.
     origin = block * spec.block_k + (column & 6)
-    visible = (column & ~6) <= gl.minimum(diagonal + shape.right, queries.k_len - 1) - origin
+    visible = (column & ~6) <= gl.minimum(highest_key(diagonal, shape.right, spec.chunk), queries.k_len - 1) - origin
     if spec.window:
-        visible &= (column & ~6) >= diagonal - shape.left - origin
+        visible &= (column & ~6) >= lowest_key(diagonal, shape.left, spec.chunk) - origin
     return gl.where(visible, logits, float("-inf"))
 
 

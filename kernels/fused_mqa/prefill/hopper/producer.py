@@ -1,23 +1,61 @@
 """The warp that claims tiles and feeds their Q, K and V to shared memory through TMA."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fused_mqa.common import sequences, unowned
 from fused_mqa.common.sequences import Batch, Span
-from fused_mqa.prefill import unowned
 from fused_mqa.prefill.hopper import scheduler, tickets
 from fused_mqa.prefill.hopper.arguments import Rings, Sources
 from fused_mqa.prefill.hopper.scheduler import Schedule, Shape, Tile
-from fused_mqa.sm90 import boxes, pipeline
+from fused_mqa.sm90 import boxes, pipeline, ptx
+
+
+class _Keys(NamedTuple):
+    span: Span
+    head: gl.tensor
+    lowest: gl.tensor
+    """The first one that the tile sees."""
 
 
 @gluon.jit
 def _load_q(sources: Sources, rings: Rings, q_index: gl.tensor, tile: Tile, spec: gl.constexpr) -> None:
-    for warpgroup in gl.static_range(spec.warpgroups):
+    for warpgroup in gl.static_range(0 if spec.gathers else spec.warpgroups):
         # A warpgroup before the sequence's start stores nothing, so any rows will do.
-        row = tile.q_start + max(tile.token + warpgroup * (64 // spec.packed_heads), 0)
+        row = tile.q_start + scheduler.token_of(tile.row + warpgroup * 64, spec)
         buffer, full = pipeline.claim(rings.q, q_index * spec.warpgroups + warpgroup)
         boxes.load(sources.q, tile.q_entry, row, tile.q_start + tile.q_len, tile.head, buffer, full)
+
+
+@gluon.jit
+def _load_pages(
+    sources: Sources,
+    rings: Rings,
+    kv_index: gl.tensor,
+    keys: _Keys,
+    block: gl.tensor,
+    at_edge: gl.constexpr,
+    spec: gl.constexpr,
+) -> None:
+    """Each lane looks up one piece of the block. Pages past the end, or wholly before a window, are never read."""
+    piece: gl.constexpr = sources.k.descriptor.block_type.shape[2]
+    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    key = block * spec.block_k + lane * piece
+    is_read, counts = lane < spec.block_k // piece, gl.full_like(key, piece)
+    if at_edge:
+        counts = gl.minimum(gl.maximum(keys.span.length - key, 0), piece)
+        if spec.window:
+            counts = gl.where(key + piece > keys.lowest, counts, 0)
+        is_read &= counts > 0
+    table, key = sources.page_table + keys.span.entry.to(gl.int64) * sources.table_step, key.to(gl.uint32)
+    pages = gl.load(table + key // spec.page_size, is_read, other=0)
+    rows = (key % spec.page_size).to(gl.int32)
+    buffer, full = pipeline.claim(rings.k, kv_index)
+    boxes.load_pieces(sources.k, pages, rows, counts if at_edge else None, keys.head, buffer, full)
+    buffer, full = pipeline.claim(rings.v, kv_index)
+    boxes.load_pieces(sources.v, pages, rows, counts if at_edge else None, keys.head, buffer, full)
 
 
 @gluon.jit
@@ -25,20 +63,21 @@ def _load_kv(
     sources: Sources,
     rings: Rings,
     kv_index: gl.tensor,
-    keys: Span,
-    head: gl.tensor,
+    keys: _Keys,
     block: gl.tensor,
+    at_edge: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
-    row, end = keys.start + block * spec.block_k, keys.start + keys.length
-    if spec.fp8:  # each prepared block is an entry of its own
-        entry, row, end = keys.entry + block, block * 0, block * 0 + 256
+    if spec.page_size:
+        _load_pages(sources, rings, kv_index, keys, block, at_edge, spec)
     else:
-        entry = keys.entry
-    buffer, full = pipeline.claim(rings.k, kv_index)
-    boxes.load(sources.k, entry, row, end, head, buffer, full)
-    buffer, full = pipeline.claim(rings.v, kv_index)
-    boxes.load(sources.v, entry, row, end, head, buffer, full)
+        entry, row, end = keys.span.entry, keys.span.start + block * spec.block_k, keys.span.start + keys.span.length
+        if spec.fp8:  # each prepared block is an entry of its own
+            entry, row, end = entry + block, block * 0, block * 0 + 256
+        buffer, full = pipeline.claim(rings.k, kv_index)
+        boxes.load(sources.k, entry, row, end, keys.head, buffer, full)
+        buffer, full = pipeline.claim(rings.v, kv_index)
+        boxes.load(sources.v, entry, row, end, keys.head, buffer, full)
 
 
 @gluon.jit
@@ -54,32 +93,37 @@ def produce(
     spec: gl.constexpr,
 ) -> None:
     """`counter` deals out the tiles after each thread block's first."""
-    size: gl.constexpr = 64 // spec.packed_heads * spec.warpgroups
-    tickets.open_counter(counter, schedule.tiles)
+    tiles = schedule.tiles
+    if spec.listed:
+        ptx.follow_previous_kernel()
+        tiles = ptx.uniform(gl.load(schedule.worklist))
+    tickets.open_counter(counter, tiles)
     index = gl.program_id(0)
     q_index = gl.to_tensor(0).to(gl.uint32)
     kv_index = q_index
-    while index < schedule.tiles:
-        tile, keys = scheduler.locate(index, batch, shape, schedule, spec)
+    while index < tiles:
+        tile, span = scheduler.locate(index, batch, shape, schedule, spec)
         first, stop = scheduler.loaded_blocks(tile, shape, spec)
-        kv_head, exists = tile.head // shape.group, tile.token + size > 0
+        diagonal = scheduler.token_of(tile.row, spec) + tile.k_len - tile.q_len
+        keys = _Keys(span, tile.head // shape.group, sequences.lowest_key(diagonal, shape.left, spec.chunk))
+        exists = tile.row + 64 * spec.warpgroups > 0
         if exists:
             scheduler.post(rings.mailbox, q_index, tile)
             # The first K and V go before Q, whose buffers are free only once the previous tile is nearly done.
-            _load_kv(sources, rings, kv_index, keys, kv_head, stop - 1, spec)
+            _load_kv(sources, rings, kv_index, keys, stop - 1, True, spec)
             _load_q(sources, rings, q_index, tile, spec)
             q_index, kv_index = q_index + 1, kv_index + 1
             for block in range(stop - 2, first, -1):
-                _load_kv(sources, rings, kv_index, keys, kv_head, block, spec)
+                _load_kv(sources, rings, kv_index, keys, block, False, spec)
                 kv_index += 1
         # The ticket arrives while the last block waits for its slot.
-        ticket = tickets.take(counter, schedule.tiles, index < gl.num_programs(0))
+        ticket = tickets.take(counter, tiles, index < gl.num_programs(0))
         if exists & (first < stop - 1):
-            _load_kv(sources, rings, kv_index, keys, kv_head, first, spec)
+            _load_kv(sources, rings, kv_index, keys, first, True, spec)
             kv_index += 1
-        index = tickets.redeem(counter, schedule.tiles, ticket)
+        index = tickets.redeem(counter, tiles, ticket)
     zero = index * 0
-    scheduler.post(rings.mailbox, q_index, Tile(zero - 1, zero, zero, zero, zero, zero, zero, zero))
+    scheduler.post(rings.mailbox, q_index, Tile(zero - 1, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero))
     if out_rows is not None:  # beside the consumers' last tile
         column = gl.arange(0, spec.dim, gl.BlockedLayout([spec.dim // 32], [32], [1], [0]))
-        unowned.clear(out_rows, lse, batch, shape.heads, column)
+        unowned.clear(out_rows, lse, batch.tables.cu_q, batch.count, batch.q_rows, shape.heads, column)

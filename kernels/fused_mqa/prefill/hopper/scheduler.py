@@ -12,11 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from fused_mqa.common import sequences
 from fused_mqa.common.sequences import Batch, Blocks, Span
+from fused_mqa.prefill.hopper import worklist
 from fused_mqa.sm90 import pipeline
 from fused_mqa.sm90.pipeline import Ring, make_ring
 
 MAILBOX_SLOTS = gl.constexpr(4)
-_FIELDS = gl.constexpr(8)
 
 
 class Shape(NamedTuple):
@@ -30,6 +30,8 @@ class Schedule(NamedTuple):
     tiles: gl.tensor
     section: gl.tensor
     """Head sets in a section."""
+    worklist: gl.tensor
+    """With it, `tiles` and `section` come from there."""
     k_slots: gl.tensor
     """In FP8, the prepared blocks of all sequences."""
 
@@ -38,40 +40,70 @@ class Tile(NamedTuple):
     kv_head: gl.tensor
     """Counted through all sequences; -1 after the last tile."""
     head: gl.tensor
-    token: gl.tensor
-    """The first warpgroup's first token. Tiles are cut from the end, so it is negative in a short first tile."""
+    row: gl.tensor
+    """The first one, counted through the tokens and heads. Tiles are cut from the end, so it may be negative."""
     q_entry: gl.tensor
     q_start: gl.tensor
     q_len: gl.tensor
     k_len: gl.tensor
     k_scales: gl.tensor
     """In FP8, the index of the first block's scale."""
+    first: gl.tensor
+    """These are sent only with a worklist: the blocks to load, and the slot of a partial result or -1."""
+    stop: gl.tensor
+    slot: gl.tensor
 
 
 @gluon.jit
 def locate(index: gl.tensor, batch: Batch, shape: Shape, schedule: Schedule, spec: gl.constexpr) -> tuple[Tile, Span]:
     """Returns tile `index` and its sequence's keys. In FP8, their entry is the first prepared block."""
-    tokens: gl.constexpr = 64 // spec.packed_heads
-    size: gl.constexpr = tokens * spec.warpgroups
-    head_sets = shape.heads // spec.packed_heads
-    if batch.tables.cu_q is None:
+    size: gl.constexpr = 64 * spec.warpgroups
+    per_token: gl.constexpr = spec.packed_heads
+    cu_q, head_sets, zero = batch.tables.cu_q, shape.heads // spec.packed_heads, index * 0
+    if spec.listed:
+        sequence = _listed_sequence(schedule.worklist, batch.count, index)
+        entry = worklist.entry_of(schedule.worklist, batch.count, sequence)
+        # Each split of the keys counts as head sets of its own.
         head_set, from_end = _in_sections(
-            index, (batch.q_rows + size - 1) // size, head_sets * batch.count, schedule.section
+            index - entry.first_tile, entry.slots, head_sets * entry.splits, entry.section
         )
+        split, head_set = head_set // head_sets, head_set % head_sets
+    elif cu_q is None:
+        slots = (batch.q_rows * per_token + size - 1) // size
+        head_set, from_end = _in_sections(index, slots, head_sets * batch.count, schedule.section)
         sequence, head_set = head_set // head_sets, head_set % head_sets
     else:
-        sequence = sequences.owner(batch.tables.cu_q, batch.q_rows, batch.count, index // head_sets, size)
-        first = sequences.first_slot(batch.tables.cu_q, batch.q_rows, sequence, size)
-        slots = sequences.first_slot(batch.tables.cu_q, batch.q_rows, sequence + 1, size) - first
+        sequence = sequences.owner(cu_q, batch.q_rows, batch.count, index // head_sets, size, per_token)
+        first = sequences.first_slot(cu_q, batch.q_rows, sequence, size, per_token)
+        slots = sequences.first_slot(cu_q, batch.q_rows, sequence + 1, size, per_token) - first
         head_set, from_end = _in_sections(index - first * head_sets, slots, head_sets, schedule.section)
     q, k = sequences.queries(batch, sequence), sequences.keys(batch, sequence)
-    token = (q.length + tokens - 1) // tokens * tokens - (from_end + 1) * size
-    head, k_scales = head_set * spec.packed_heads, index * 0
+    row, head, k_scales = worklist.first_row(q.length * per_token, from_end, size), head_set * per_token, zero
     if spec.fp8:
         k = Span(sequences.first_slot(batch.tables.cu_k, batch.k_rows, sequence, spec.block_k), k.start, k.length)
         k_scales = head // shape.group * schedule.k_slots + k.entry
     kv_head = sequence * (shape.heads // shape.group) + head // shape.group
-    return Tile(kv_head, head, token, q.entry, q.start, q.length, k.length, k_scales), k
+    tile = Tile(kv_head, head, row, q.entry, q.start, q.length, k.length, k_scales, zero, zero, zero)
+    if spec.listed:
+        first, stop = _seen_blocks(tile, shape, spec)
+        share = (stop - first + entry.splits - 1) // entry.splits
+        first, stop = first + split * share, min(first + (split + 1) * share, stop)
+        if first >= stop:  # a split with no block of its own gets the first, with every key hidden
+            first, stop, k = zero, zero + 1, Span(k.entry, k.start, zero)
+        slot = gl.where(
+            entry.splits > 1, entry.first_slot + (head_set * entry.slots + from_end) * entry.splits + split, -1
+        )
+        tile = Tile(kv_head, head, row, q.entry, q.start, q.length, k.length, k_scales, first, stop, slot)
+    return tile, k
+
+
+@gluon.jit
+def _listed_sequence(table: gl.tensor, count: gl.tensor, index: gl.tensor) -> gl.tensor:
+    found = index * 0
+    for start in range(0, count, 128):
+        sequence = start + gl.arange(0, 128, gl.BlockedLayout([1], [32], [1], [0]))
+        found += gl.sum(gl.where(worklist.holds_tile(table, count, sequence, index), sequence, 0), 0)
+    return found
 
 
 @gluon.jit
@@ -91,32 +123,55 @@ def _in_sections(
 
 
 @gluon.jit
-def visible_blocks(tile: Tile, shape: Shape, token: gl.tensor, count: gl.constexpr, spec: gl.constexpr) -> Blocks:
-    """The blocks that `count` tokens from `token` see."""
-    last = min(token + count, tile.q_len) - 1
-    return sequences.visible_blocks(max(token, 0), last, tile.q_len, tile.k_len, shape.left, shape.right, spec.block_k)
+def rows_of(tile: Tile, rows: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The token and the head of some of a tile's rows, and whether those exist."""
+    row = (tile.row + rows).to(gl.uint32)
+    exists = row < (tile.q_len * spec.packed_heads).to(gl.uint32)
+    return (row // spec.packed_heads).to(gl.int32), tile.head + (row % spec.packed_heads).to(gl.int32), exists
 
 
 @gluon.jit
-def loaded_blocks(tile: Tile, shape: Shape, spec: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The first block and the one after the last. A tile that sees no key gets one all the same, wholly masked."""
-    seen = visible_blocks(tile, shape, tile.token, 64 // spec.packed_heads * spec.warpgroups, spec)
+def token_of(row: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    """Rows before a sequence's start count as its first token."""
+    return (gl.maximum(row, 0).to(gl.uint32) // spec.packed_heads).to(gl.int32)
+
+
+@gluon.jit
+def visible_blocks(tile: Tile, shape: Shape, row: gl.tensor, count: gl.constexpr, spec: gl.constexpr) -> Blocks:
+    """The blocks that `count` rows from `row` see."""
+    first, last = token_of(row, spec), min(token_of(row + count - 1, spec), tile.q_len - 1)
+    return sequences.visible_blocks(
+        first, last, tile.q_len, tile.k_len, shape.left, shape.right, spec.chunk, spec.block_k
+    )
+
+
+@gluon.jit
+def _seen_blocks(tile: Tile, shape: Shape, spec: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """A tile that sees no key gets one block all the same, wholly masked."""
+    seen = visible_blocks(tile, shape, tile.row, 64 * spec.warpgroups, spec)
     stop = max(seen.stop, 1)
     return min(seen.first, stop - 1), stop
 
 
 @gluon.jit
-def make_mailbox(readers: gl.constexpr) -> Ring:
-    return make_ring(
-        gl.allocate_shared_memory(gl.int32, [MAILBOX_SLOTS, _FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0])), 0, readers
-    )
+def loaded_blocks(tile: Tile, shape: Shape, spec: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The first block and the one after the last."""
+    return (tile.first, tile.stop) if spec.listed else _seen_blocks(tile, shape, spec)
+
+
+@gluon.jit
+def make_mailbox(spec: gl.constexpr) -> Ring:
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    slots = gl.allocate_shared_memory(gl.int32, [MAILBOX_SLOTS, 16 if spec.listed else 8], layout)
+    return make_ring(slots, 0, spec.warpgroups)
 
 
 @gluon.jit
 def post(mailbox: Ring, n: gl.tensor, tile: Tile) -> None:
-    field = gl.arange(0, _FIELDS, gl.BlockedLayout([_FIELDS], [32], [1], [0]))
+    words: gl.constexpr = mailbox.buffers.shape[1]
+    field = gl.arange(0, words, gl.BlockedLayout([8 if words == 8 else 1], [32], [1], [0]))
     message = gl.zeros_like(field)
-    for i in gl.static_range(_FIELDS):
+    for i in gl.static_range(min(words, len(tile))):
         message = gl.where(field == i, tile[i], message)
     buffer, full = pipeline.claim(mailbox, n)
     buffer.store(message)
@@ -125,19 +180,13 @@ def post(mailbox: Ring, n: gl.tensor, tile: Tile) -> None:
 
 @gluon.jit
 def _field(message: gl.tensor, i: gl.constexpr) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, _FIELDS, message.type.layout) == i, message, 0), 0)
+    return gl.sum(gl.where(gl.arange(0, message.shape[0], message.type.layout) == i, message, 0), 0)
 
 
 @gluon.jit
 def read(buffer: gl.shared_memory_descriptor) -> Tile:
-    message = buffer.load(gl.BlockedLayout([_FIELDS], [32], [4], [0]))
+    x = buffer.load(gl.BlockedLayout([buffer.shape[0]], [32], [4], [0]))
     return Tile(
-        _field(message, 0),
-        _field(message, 1),
-        _field(message, 2),
-        _field(message, 3),
-        _field(message, 4),
-        _field(message, 5),
-        _field(message, 6),
-        _field(message, 7),
-    )
+        _field(x, 0), _field(x, 1), _field(x, 2), _field(x, 3), _field(x, 4), _field(x, 5), _field(x, 6), _field(x, 7),
+        _field(x, 8), _field(x, 9), _field(x, 10),
+    )  # fmt: skip

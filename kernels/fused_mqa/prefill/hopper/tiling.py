@@ -14,22 +14,28 @@ from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
 from fused_mqa.formats import codes
 
 ROWS = 64  # one wgmma has 64 rows, so this is a warpgroup's share of a tile
+LEAST_PIECE = 8  # the keys of a page that TMA copies at a time, at least: the swizzle repeats after so many
 _BARRIER_BYTES = 2048
 _MAX_STAGES = 8
-_SHORT_KEYS = 1024
+_SHORT_KEYS = _SHORT_QUERIES = 1024
 
 
 class PrefillShape(NamedTuple):
-    """All of a problem that the choice depends on. Its lengths come down to `is_small`."""
+    """All of a problem that the choice depends on. Its lengths come down to the last two."""
 
     head_dim: int
+    v_dim: int
     group: int
     bf16: bool
     fp8: bool
     rotates_q: bool
     window: bool
+    chunk: int
     softcap: bool
+    listed: bool
+    page_size: int
     is_small: bool
+    is_short: bool
 
     @property
     def tile_dim(self) -> int:
@@ -42,7 +48,12 @@ class PrefillSpec:
 
     warpgroups: int
     packed_heads: int
-    """A warpgroup's rows are 64 / packed_heads tokens of this many heads."""
+    """A tile's rows run through this many heads of each token."""
+    gathers: bool
+    """Whether that number does not divide 64, so that rows of Q and of the output are no box for TMA."""
+    head_dim: int
+    """These two are 0 unless it gathers: TMA needs no word of them."""
+    v_dim: int
     block_k: int
     stages: int
     dim: int
@@ -54,6 +65,11 @@ class PrefillSpec:
     pingpong: bool
     window: bool
     """Whether rows have a left edge."""
+    chunk: int
+    listed: bool
+    """Whether the tiles come from a `worklist`."""
+    page_size: int
+    """0 without pages."""
     softcap: bool
     fp8: bool
     rotates_q: bool
@@ -84,18 +100,22 @@ def _rotates_q(problem: Problem) -> bool:
 
     It has no room for the matrix over head_dim 128, and leaves RoPE and the LSE's correction to the preparation.
     """
-    is_plain = problem.rotary is None and not problem.options.return_softmax_lse
-    return problem.q.dtype != E4M3 and problem.tile_dim <= 128 and is_plain
+    is_plain = problem.rotary is None and not problem.needs_true_logits
+    return (problem.q.dtype != E4M3 or problem.cache is not None) and problem.tile_dim <= 128 and is_plain
 
 
-def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits) -> Tiles:
-    """Fills in what `wanted` leaves open."""
-    q, options = problem.q, problem.options
+def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed: bool, page_size: int) -> Tiles:
+    """Fills in what `wanted` leaves open. With `listed`, a `worklist` orders the tiles, and may split their keys."""
+    q, options, group = problem.q, problem.options, problem.group
     entries, rows, heads, head_dim = q.shape
     # Small tiles reach SMs that would idle, and even out one short round. Over long keys they only lose the overlap.
     is_small = entries * rows * heads <= (2 if problem.max_k <= _SHORT_KEYS else 1) * ROWS * gpu.sms
-    features = options.fp8, options.fp8 and _rotates_q(problem), options.window_size[0] >= 0, options.softcap > 0
-    shape = PrefillShape(head_dim, heads // problem.kv_heads, q.dtype != torch.float16, *features, is_small)
+    if listed:  # where splits reach the SMs
+        is_small = problem.max_q * group <= ROWS or (is_small and problem.max_k <= _SHORT_KEYS)
+    numbers = q.dtype != torch.float16, options.fp8, options.fp8 and _rotates_q(problem)
+    mask = problem.has_left_edge, options.attention_chunk, options.softcap > 0
+    is_short = listed or (group & (group - 1) > 0 and problem.max_q <= _SHORT_QUERIES)
+    shape = PrefillShape(head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, is_small, is_short)
     return _configure(shape, wanted, gpu.shared_bytes)
 
 
@@ -114,8 +134,8 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         raise UnsupportedError(f"prefetch={wanted.prefetch}: the Hopper path holds at most {_MAX_STAGES} blocks")
     if wanted.pingpong and warpgroups == 1:
         raise UnsupportedError("pingpong=True needs two or more warpgroups to take turns")
-    if wanted.pack_gqa and shape.group % 2:
-        raise UnsupportedError(f"pack_gqa=True: a group of {shape.group} heads has no part that divides {ROWS} rows")
+    if shape.listed and wanted.persistent is False:
+        raise UnsupportedError("persistent=False: only the device knows how many tiles these requests have")
     config = KernelConfig(
         block_q=ROWS * warpgroups,
         block_k=block_k,
@@ -123,7 +143,7 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         num_warpgroups=warpgroups,
         pingpong=warpgroups > 1 and wanted.pingpong is not False,
         persistent=wanted.persistent is not False,
-        pack_gqa=shape.group % 2 == 0 and wanted.pack_gqa is not False,
+        pack_gqa=shape.group > 1 and wanted.pack_gqa is not False,
         path="hopper",
     )
     spec = _spec(shape, config)
@@ -156,16 +176,27 @@ def _best_warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
     if shape.is_small and not wanted.pingpong:
         return 1
     # Narrow heads wait for the exponentials and not for the tensor cores, and a third warpgroup keeps those busier.
-    return 3 if shape.tile_dim == 64 and not shape.fp8 else 2
+    return 3 if shape.tile_dim == 64 and not shape.fp8 and not shape.listed else 2
+
+
+def _packed_heads(shape: PrefillShape) -> int:
+    """A part of the group that divides a warpgroup's rows is enough, unless it leaves short requests more tiles."""
+    part = math.gcd(shape.group, ROWS)
+    return shape.group if part == 1 or (part < 16 and shape.is_short) else part
 
 
 def _spec(shape: PrefillShape, config: KernelConfig) -> PrefillSpec:
     assert config.num_warpgroups and config.block_k and config.prefetch
     # Scores, P and the output at once take more registers than three warpgroups have, or FP8's widest heads leave.
     roomy = config.num_warpgroups < 3 and not (shape.fp8 and shape.tile_dim == 256)
+    packed_heads = _packed_heads(shape) if config.pack_gqa else 1
+    gathers = ROWS % packed_heads > 0
     return PrefillSpec(
         warpgroups=config.num_warpgroups,
-        packed_heads=math.gcd(shape.group, ROWS) if config.pack_gqa else 1,
+        packed_heads=packed_heads,
+        gathers=gathers,
+        head_dim=shape.head_dim * gathers,
+        v_dim=shape.v_dim * gathers,
         block_k=config.block_k,
         stages=config.prefetch,
         dim=shape.tile_dim,
@@ -175,6 +206,9 @@ def _spec(shape: PrefillShape, config: KernelConfig) -> PrefillSpec:
         overlap=roomy and config.prefetch > 1,
         pingpong=bool(config.pingpong),
         window=shape.window,
+        chunk=shape.chunk,
+        listed=shape.listed,
+        page_size=shape.page_size,
         softcap=shape.softcap,
         fp8=shape.fp8,
         rotates_q=shape.rotates_q,

@@ -5,13 +5,13 @@ The attention kernels see to that themselves: a launch of its own would slow eve
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fused_mqa.call.problem import Problem
+from fused_mqa.call.problem import Problem, Results
 from fused_mqa.common import sequences
-from fused_mqa.common.sequences import Batch
 
 
 class OutRows(NamedTuple):
@@ -22,20 +22,30 @@ class OutRows(NamedTuple):
 
 
 def out_rows(problem: Problem, out: Tensor) -> OutRows | None:
-    """None if q is not packed, or if `seqused_q` has made the host clear the whole output."""
-    if problem.packing is None or problem.packing.cu_seqlens_q is None or problem.packing.seqused_q is not None:
-        return None
-    _, row_step, head_step, _ = out.stride()
-    return OutRows(out, row_step, head_step, out.shape[3])
+    """None if q is not packed."""
+    return OutRows(out, out.stride(1), out.stride(2), out.shape[3]) if problem.packs_q else None
+
+
+def cleared(out: Tensor, lse: Tensor | None) -> Results:
+    """With `seqused_q` such rows lie between the sequences too, so the host clears everything beforehand."""
+    return out.zero_(), None if lse is None else lse.fill_(-torch.inf)
 
 
 @triton.jit
-def clear(out: OutRows, lse: tl.tensor, batch: Batch, heads: tl.tensor, column: tl.tensor) -> None:
+def clear(
+    out: OutRows,
+    lse: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    column: tl.tensor,
+) -> None:
     """Every program must come here. `column` counts up to the width or past it, in a layout of the caller's."""
-    owned = sequences.all_queries(batch)
-    for row in range(tl.program_id(0), (batch.q_rows - owned.length) * heads, tl.num_programs(0)):
-        token, head = row // heads, (row % heads).to(tl.int64)
+    owned = sequences.all_rows(offsets, count, rows)
+    for row in range(tl.program_id(0), (rows - owned.length) * heads, tl.num_programs(0)):
+        token, head = tl.cast(row // heads, tl.int32), tl.cast(row % heads, tl.int64)
         token = (token + owned.length * (token >= owned.start).to(tl.int32)).to(tl.int64)
         tl.store(out.data + (token * out.row_step + head * out.head_step) + column, 0.0, column < out.width)
         if lse is not None:
-            tl.store(lse + head * batch.q_rows + token, float("-inf"))
+            tl.store(lse + head * rows + token, float("-inf"))

@@ -1,0 +1,135 @@
+"""Which kernels take the queries of a call over a cache.
+
+The host knows only bounds, so it decides which kernels to launch. Each request then goes to one of them on the device:
+
+| A request with                                | Goes to                                                  |
+|-----------------------------------------------|----------------------------------------------------------|
+| A few rows                                    | `decode`, which memory bounds                            |
+| A long chunk, if a copy pays and has room     | `copied`: the prefill kernel, over `staging`'s copy      |
+| Anything else                                 | `in_place`: the prefill kernel, over the cache           |
+
+Each of them is right for any length, so bounds that are wrong cost only time.
+"""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fused_mqa.call.checks import MAX_REQUESTS
+from fused_mqa.call.problem import Problem
+from fused_mqa.call.storage import E4M3, is_aligned
+from fused_mqa.common.devices import Limits
+from fused_mqa.config import KernelConfig, UnsupportedError
+from fused_mqa.decode import tiling
+from fused_mqa.decode.tiling import DecodeShape, Tiling
+from fused_mqa.prefill import launch as prefill
+from fused_mqa.prefill import staging
+from fused_mqa.prefill.hopper.tiling import LEAST_PIECE, Tiles
+
+# Rows are tokens x the heads of a group. Decode takes so many when it is alone, and when it runs beside prefill.
+_DECODE_ROWS, _MIXED_DECODE_ROWS = 32, 16
+# Without the Hopper kernel's splits, decode is the better one up to here.
+MAX_DECODE_TOKENS = 16
+_PREFILL_TILE_ROWS = 128
+_KEYS_WORTH_SPLITTING = 2048
+
+
+class Route(NamedTuple):
+    """The settings of each kernel that is launched."""
+
+    decode: tuple[DecodeShape, Tiling] | None = None
+    in_place: Tiles | None = None
+    copied: Tiles | None = None
+
+    @property
+    def tiles(self) -> Tiles | None:
+        """Those of the longest requests, to which the caller's settings apply."""
+        return self.copied or self.in_place
+
+    @property
+    def family(self) -> Hashable:
+        return self.decode and (self.decode[0].q_len, self.decode[1]), self.in_place, self.copied
+
+
+def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
+    """Fills in what `wanted` leaves open."""
+    if _is_plain_prefill(problem, gpu):
+        return Route(in_place=prefill.configure(problem, wanted, gpu, hopper))
+    if _suits_prefill(problem, hopper):
+        try:
+            return _with_prefill(problem, wanted, gpu, hopper)
+        except UnsupportedError:
+            if problem.packs_q or problem.options.fp8:
+                raise
+    return decode_alone(problem, wanted, gpu)
+
+
+def decode_alone(problem: Problem, wanted: KernelConfig | None, gpu: Limits) -> Route:
+    return Route(tiling.configure(problem, wanted, gpu, max(problem.max_q, 1)))
+
+
+def in_16_bits(problem: Problem) -> Problem:
+    return replace(problem, options=problem.options._replace(fp8=False)) if problem.options.fp8 else problem
+
+
+def _is_readable(problem: Problem) -> bool:
+    """Whether the prefill kernels can read the cache at all."""
+    k = problem.k
+    return (
+        problem.encoding is None and k.numel() > 0 and problem.capacity > 0 and is_aligned(k) and is_aligned(problem.v)
+    )
+
+
+def _suits_tma(problem: Problem) -> bool:
+    assert problem.cache
+    has_whole_pieces = problem.page_size % LEAST_PIECE == 0 and problem.cache.cache_leftpad is None
+    return problem.k.dtype != E4M3 and (problem.page_size == 0 or has_whole_pieces)
+
+
+def _is_plain_prefill(problem: Problem, gpu: Limits) -> bool:
+    """Chunks of one length over a contiguous cache, which fill the GPU without a list of work."""
+    (batch, q_len, heads, _), options = problem.q.shape, problem.options
+    if q_len <= MAX_DECODE_TOKENS or options.num_splits > 1 or options.sm_margin > 0 or options.fp8:
+        return False
+    if problem.packing or problem.page_size or problem.k.dtype == E4M3 or not _is_readable(problem):
+        return False
+    few_rows = batch * q_len * heads <= _PREFILL_TILE_ROWS * (gpu.sms // 3)
+    return not (few_rows and tiling.visible_keys(problem) >= _KEYS_WORTH_SPLITTING)
+
+
+def _suits_prefill(problem: Problem, hopper: bool) -> bool:
+    tokens, options = problem.max_q, problem.options
+    if options.fp8 and tokens >= staging.LEAST_TOKENS:
+        if not _is_readable(problem):
+            raise UnsupportedError("fp8=True needs a cache whose rows are contiguous and aligned to 16 bytes")
+        if problem.sequences > MAX_REQUESTS:
+            raise UnsupportedError(f"fp8=True takes up to {MAX_REQUESTS} sequences, not {problem.sequences}")
+        return True
+    if not _is_readable(problem) or problem.sequences > MAX_REQUESTS:
+        return False
+    if not problem.packs_q and (options.num_splits > 1 or options.sm_margin > 0):
+        return False
+    if hopper and _suits_tma(problem):
+        return tokens > 1 and tokens * problem.group > _DECODE_ROWS
+    return tokens >= staging.LEAST_TOKENS
+
+
+def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
+    (entries, rows, _, _), count = problem.q.shape, problem.sequences
+    reads_in_place = hopper and _suits_tma(problem)
+    is_even = entries * rows >= count * problem.max_q and not (
+        problem.packing and problem.packing.seqused_q is not None
+    )
+    others = wanted and KernelConfig(pack_gqa=wanted.pack_gqa)
+    settings: dict[str, Any] = {}
+    if problem.max_q >= staging.LEAST_TOKENS and (problem.options.fp8 or (hopper and not reads_in_place)):
+        settings["copied"], wanted = prefill.configure(problem, wanted, gpu, hopper, listed=True), others
+        if is_even and staging.room_for(problem, count) >= count * problem.capacity:
+            return Route(**settings)
+    rest = in_16_bits(problem)
+    settings["in_place"] = prefill.configure(
+        rest, wanted, gpu, reads_in_place, listed=True, page_size=problem.page_size
+    )
+    if problem.packs_q and not is_even:
+        settings["decode"] = tiling.configure(problem, others, gpu, max(_MIXED_DECODE_ROWS // problem.group, 1))
+    return Route(**settings)

@@ -1,0 +1,16 @@
+"""Which rows a prefill launch computes, and where they go."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fused_mqa.common.sequences import Tables
+from fused_mqa.common.unowned import OutRows
+
+
+class Target(NamedTuple):
+    tables: Tables
+    out: Tensor
+    lse: Tensor | None
+    unowned: OutRows | None
+    """Given if it falls to this launch to clear the rows of no sequence."""
