@@ -16,6 +16,7 @@ class Kernel:
     name: str
     contender: str  # `module:Class` under fabench.contenders
     own: bool = False  # of fused_mqa; the others are peers
+    eight_bit: bool = False  # it multiplies in 8 bits
     options: tuple[str, ...] = ()  # the keys that a suite may set beside `use`
     preset: dict[str, Any] = field(default_factory=dict)  # options that the name stands for
 
@@ -24,12 +25,16 @@ KERNELS = {
     kernel.name: kernel
     for kernel in (
         Kernel("fused", "fused:Fused", own=True, options=_16_BIT_KEYS),
-        Kernel("fused-fp8", "fused:FusedFp8", own=True, options=_8_BIT_KEYS),
-        Kernel("fused-int8", "fused:FusedFp8", own=True, options=_8_BIT_KEYS, preset={"qk_int8": True}),
+        Kernel("fused-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS),
+        Kernel("fused-int8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"qk_int8": True}),
         Kernel("portable", "fused:Fused", own=True, options=_16_BIT_KEYS, preset={"path": "portable"}),
-        Kernel("portable-fp8", "fused:FusedFp8", own=True, options=_8_BIT_KEYS, preset={"path": "portable"}),
+        Kernel(
+            "portable-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"path": "portable"}
+        ),
         Kernel("fa3", "fa3:Fa3", options=("cache_seqlens",)),
-        Kernel("fa3-fp8", "fa3:Fa3Fp8", options=("cache_seqlens",)),
+        Kernel("fa3-fp8", "fa3:Fa3Fp8", eight_bit=True, options=("cache_seqlens",)),
+        Kernel("vllm-fa3", "vllm_fa3:VllmFa3"),
+        Kernel("vllm-fa3-fp8", "vllm_fa3:VllmFa3Fp8", eight_bit=True),
         Kernel("cudnn", "sdpa:Cudnn"),
         Kernel("fa2", "sdpa:Fa2"),
         Kernel("sdpa", "sdpa:Sdpa"),

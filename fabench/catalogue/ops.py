@@ -9,8 +9,9 @@ Bound = Literal["compute", "memory"]
 @dataclass(frozen=True)
 class Operation:
     name: str
-    bound: Bound | None  # what limits a good kernel; None for a whole model
+    bound: Bound | None  # what usually limits a good kernel; None for a whole model
     cached: bool = False  # K and V are a cache with lengths, and a sequence has one query unless the case says more
+    mixed: bool = False  # the queries are packed, and each sequence has its own number of them and its own pages
     gradients: bool = False  # the timed call is the backward pass
     products: int = 2  # of matrices, for each pair of a query and a key
     plot: str | None = None  # the name of its throughput plot
@@ -23,7 +24,7 @@ class Operation:
     @property
     def tunable(self) -> bool:
         """Whether our kernels take tiles from a tuning table."""
-        return not (self.gradients or self.whole_model)
+        return not (self.mixed or self.gradients or self.whole_model)
 
     def usual_q_len(self, kv_len: int) -> int:
         return 1 if self.cached else kv_len
@@ -34,6 +35,7 @@ OPS = {
     for op in (
         Operation("prefill", "compute", plot="tflops"),
         Operation("decode", "memory", cached=True, plot="bandwidth"),
+        Operation("step", "compute", cached=True, mixed=True, plot="steps"),
         Operation("backward", "compute", gradients=True, products=5, plot="backward"),
         Operation("model", None),
     )

@@ -164,20 +164,24 @@ class Oracle:
         for index in np.unique(owners).tolist():
             operands = sequence(index)
             assert operands is not None
-            parts.append(self._attend(operands, torch.from_numpy(wanted[owners == index] - self._starts[index]), lse))
+            own = torch.from_numpy(wanted[owners == index] - self._starts[index])
+            parts.append(self._attend(operands, own, lse, self._inputs.mask))
         return torch.cat(parts)
 
-    def _attend(self, operands: QKV, rows: Tensor, lse: bool) -> Tensor:
+    def _attend(self, operands: QKV, rows: Tensor, lse: bool, mask: dict[str, Any]) -> Tensor:
         """`[rows, heads, dim]`, or the LSE as `[rows, heads]`."""
         q, k, v = operands
         if q.numel() <= _MAX_WIDENED_ELEMENTS or q.shape[2] == 1:
-            out, logs = reference.attention(q.double(), k, v, rows=rows, return_softmax_lse=True, **self._inputs.mask)
+            out, logs = reference.attention(q.double(), k, v, rows=rows, return_softmax_lse=True, **mask)
             return logs[0].T if lse else out[0]
         if (groups := k.shape[2]) > 1:
             parts = list(zip(q.chunk(groups, 2), k.chunk(groups, 2), v.chunk(groups, 2), strict=True))
         else:
             parts = [(half, k, v) for half in q.chunk(2, 2)]
-        return torch.cat([self._attend(part, rows, lse) for part in parts], dim=1)
+        masks = [mask] * len(parts)
+        if "sinks" in mask:
+            masks = [mask | {"sinks": some} for some in mask["sinks"].chunk(len(parts))]
+        return torch.cat([self._attend(part, rows, lse, own) for part, own in zip(parts, masks, strict=True)], dim=1)
 
     def _rms(self, x: Tensor) -> float:
         return float((x.square().mean((1, 2)) * self._weights).sum().sqrt())

@@ -161,7 +161,7 @@ class Audit:
         usual = max(TOLERANCES[precision], TOLERANCES[case.dtype])
         if case.operation.gradients:
             return Standard(spec.tolerance or TOLERANCE_FACTOR * usual)
-        known = precision == "fp8" and type(self._contender).rounded is not Contender.rounded
+        known = precision == "fp8" and self._contender.knows_rounding(case)
         rounded = Rounded(partial(self._contender.rounded, operands)) if known else None
         return Standard(spec.tolerance or usual, precision == "fp8", rounded)
 

@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fabench.check.accuracy import lse_errors, misshapen, row_norms
 from fabench.check.findings import MULTIPLE
+from fabench.check.gradients import exact_gradients
 from fabench.inputs.generate import DTYPES
 from fabench.inputs.layout import Inputs
 from fabench.inputs.work import visible_keys
 from fused_mqa import reference
 
 _E4M3 = torch.float8_e4m3fn
+_SINKS = "gradient of sinks"
 _LEAST_GRADIENT_SHARE = 0.1  # of the usual row's size: a key that no query weighs has a gradient under any rounding
 
 
@@ -52,7 +55,10 @@ class Bounds:
         joined = {name: [torch.cat(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
         self._exact_lse, pytorch_lse = joined.pop("lse")
         self._pytorch_lse = lse_errors(pytorch_lse, self._exact_lse)
-        likes = {"output": inputs.q, **{f"gradient of {name}": getattr(inputs, name) for name in "qkv"}}
+        likes = {"output": inputs.q, **{f"gradient of {name}": x for name, x in inputs.leaves.items()}}
+        if _SINKS in joined:  # to which every sequence adds
+            exact, theirs, terms = joined[_SINKS]
+            joined[_SINKS] = [exact.sum(0, True), theirs.sum(0, True), terms.square().sum(0, True).sqrt()]
         self._targets = []
         for name, (exact, theirs, terms) in joined.items():
             sizes = torch.maximum(row_norms(exact), terms)
@@ -62,7 +68,7 @@ class Bounds:
             self._targets.append(_Target(name, likes[name], exact, sizes, row_norms(theirs - exact) / sizes))
 
     def judge(self, out: Any) -> Miss:
-        """`out` is the output, or the three gradients."""
+        """`out` is the output, or the gradients."""
         parts = out if self._inputs.d_out is not None else [out]
         misses = [self._judge(part, target) for part, target in zip(parts, self._targets, strict=True)]
         return max(misses, key=lambda miss: miss.share)
@@ -79,7 +85,8 @@ class Bounds:
     def _judge(self, ours: Any, target: _Target) -> Miss:
         if fault := misshapen(ours, target.like):
             return Miss(torch.inf, f"the {target.name}: {fault}")
-        errors = row_norms(ours.reshape(target.exact.shape) - target.exact) / target.sizes
+        rows = ours.reshape(-1, *target.exact.shape[1:])[: len(target.exact)]  # any others belong to no request
+        errors = row_norms(rows - target.exact) / target.sizes
         by_row = self._worst(target.name, errors, MULTIPLE * max(float(target.pytorch.max()), self._eps))
         bound = MULTIPLE * max(_rms(target.pytorch), self._eps / 2)
         if by_row.fault or (error := _rms(errors)) <= by_row.share * bound:
@@ -94,6 +101,7 @@ class Bounds:
         errors = errors.nan_to_num(torch.inf, torch.inf)
         error, by_keys = float(errors.max()), name in ("gradient of k", "gradient of v")
         place = self._inputs.place(*divmod(int(errors.argmax()), errors.shape[1]), by_keys)
+        place = place.rpartition(", ")[2] if name == _SINKS else place
         how = (
             f"off by {error:.3g}, where the bound is {bound:.3g}" if error < torch.inf else "NaN, infinite or unwritten"
         )
@@ -122,6 +130,7 @@ def _sequence(
             hidden=hidden,
             scale=inputs.softmax_scale or q.shape[-1] ** -0.5,
             softcap=inputs.case.softcap,
+            sink=-torch.inf if inputs.sinks is None else float(inputs.sinks[head]),
             rounded=lambda x: x.to(dtype).float(),
         )
         for head in range(q.shape[2])
@@ -130,7 +139,11 @@ def _sequence(
     results: dict[str, tuple[Tensor, ...]] = {"lse": (lse[0].T, found["lse"])}
     if d_out is None:
         return results | {"output": (exact[0], found["out"], found["out terms"].sqrt())}
-    for name, gradient in zip("qkv", reference.gradients(q, k, v, d_out[None].double(), **inputs.mask), strict=True):
+    for name, gradient in exact_gradients(inputs, index, d_out).items():
+        if name == "sinks":
+            theirs, terms = found["sinks"].sum(0, True), found["sinks terms"].sum(0, True)
+            results[_SINKS] = gradient[None, :, None], theirs[..., None], terms.sqrt()
+            continue
         theirs, terms = (x.unflatten(1, (gradient.shape[2], -1)).sum(2) for x in (found[name], found[f"{name} terms"]))
         results[f"gradient of {name}"] = gradient[0], theirs.to(dtype), terms.sqrt()
     return results
@@ -142,6 +155,7 @@ def _unfused(
     hidden: Tensor,
     scale: float,
     softcap: float,
+    sink: float,
     rounded: Callable[[Tensor], Tensor],
 ) -> dict[str, Tensor]:
     """One head. The `terms` of a result are the sums of the squares of what is added up in each row."""
@@ -150,8 +164,8 @@ def _unfused(
     if softcap:
         squashed = torch.tanh(scores / softcap)
         scores, slope = rounded(softcap * squashed), scale * (1 - squashed**2)  # type: ignore[assignment]
-    scores = scores.masked_fill(hidden, -torch.inf)
-    weights = rounded(scores.softmax(-1).nan_to_num())
+    scores = pad(scores.masked_fill(hidden, -torch.inf), (0, 1), value=sink)
+    weights, sunk = rounded(scores.softmax(-1).nan_to_num()).split([len(k), 1], -1)
     out, squares = rounded(weights @ v), weights.square()
     if d_out is None:
         return {"lse": scores.logsumexp(-1), "out": out, "out terms": squares @ v.square().sum(-1)}
@@ -162,6 +176,7 @@ def _unfused(
         **{"q": rounded(d_scores @ k), "q terms": d_squares @ k.square().sum(-1)},
         **{"k": rounded(d_scores.T @ q), "k terms": d_squares.T @ q.square().sum(-1)},
         **{"v": rounded(weights.T @ d_out), "v terms": squares.T @ d_out.square().sum(-1)},
+        **{"sinks": -(sunk * d_out * out).sum(-1), "sinks terms": (sunk * d_out * out).square().sum(-1)},
     }
 
 

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from fabench.inputs.layout import Inputs
 
-_TENSORS = ("q", "k", "v", "d_out")
+_TENSORS = ("q", "k", "v", "d_out", "sinks")
 _MAX_DEPTH = 6
+_SIGN_BIT = 0x80
 
 
 def changeable(inputs: Inputs) -> tuple[str, ...]:
@@ -30,7 +31,11 @@ def flip(inputs: Inputs, name: str) -> None:
     x = getattr(inputs, name)
     width = x.shape[-1]
     negated = set(random.Random(f"{name} {inputs.case.input_seed}").sample(range(1, width), width // 2))
-    x.data.mul_(x.new_tensor([-1 if channel in negated else 1 for channel in range(width)]))
+    if x.element_size() == 1:  # e4m3 has no arithmetic
+        codes = x.data.view(torch.uint8)
+        codes.bitwise_xor_(codes.new_tensor([_SIGN_BIT * (channel in negated) for channel in range(width)]))
+    else:
+        x.data.mul_(x.new_tensor([-1 if channel in negated else 1 for channel in range(width)]))
 
 
 def refill(operands: Inputs, fresh: Inputs) -> tuple[Inputs, list[str]]:

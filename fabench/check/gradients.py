@@ -14,27 +14,26 @@ from fused_mqa import reference
 TOLERANCE_FACTOR = 2
 # A row's error is relative to its own norm, or to this share of its tensor's usual row if that is more. A query that
 # one key dominates has a gradient near 0, made of terms that are not.
-_FLOORS = {"q": 1.0, "k": 0.1, "v": 0.1}
+_FLOORS = {"q": 1.0, "k": 0.1, "v": 0.1, "sinks": 1.0}
 
 
 class GradientOracle:
-    """Every entry of all three gradients: a key's depends on every query, so no sample would be cheaper."""
+    """Every entry of every gradient: a key's depends on every query, so no sample would be cheaper."""
 
     def __init__(self, inputs: Inputs) -> None:
         assert inputs.d_out is not None
-        self._like = inputs.qkv
+        self._like = inputs.leaves
         d_outs = inputs.d_out.flatten(0, -3).split([lengths.q for lengths in inputs.lengths])
-        parts = [
-            reference.gradients(*(x.double() for x in (*inputs.sequence(index), d_out[None])), **inputs.mask)
-            for index, d_out in enumerate(d_outs)
-        ]
-        self._exact = [torch.cat(sequences, 1)[0].float() for sequences in zip(*parts, strict=True)]
+        parts = [exact_gradients(inputs, index, d_out) for index, d_out in enumerate(d_outs)]
+        self._exact = [torch.cat([part[name] for part in parts], 1)[0].float() for name in "qkv"]
+        if inputs.sinks is not None:  # as one row
+            self._exact.append(torch.stack([part["sinks"] for part in parts]).sum(0).float()[None])
 
     def check(self, out: Any, standard: Standard) -> Accuracy:
-        """Each figure is that of the worst of the three."""
+        """Each figure is that of the worst gradient."""
         errors: dict[str, float] = {}
         faults = []
-        for name, ours, like, exact in zip("qkv", out, self._like, self._exact, strict=True):
+        for (name, like), ours, exact in zip(self._like.items(), out, self._exact, strict=True):
             if fault := malformed(ours, like):
                 return Accuracy({}, f"the gradient of {name}: {fault}")
             figures = _errors(ours.reshape(exact.shape).float() - exact, exact, _FLOORS[name])
@@ -45,7 +44,7 @@ class GradientOracle:
 
     def screen(self, outs: Sequence[Any], standard: Standard) -> str | None:
         """The first fault in many outputs, which take a single pass together."""
-        for name, parts, like, exact in zip("qkv", zip(*outs, strict=True), self._like, self._exact, strict=True):
+        for (name, like), parts, exact in zip(self._like.items(), zip(*outs, strict=True), self._exact, strict=True):
             if fault := next(filter(None, (misshapen(part, like) for part in parts)), None):
                 return f"the gradient of {name}: {fault}"
             scales = _row_scales(exact, _FLOORS[name])
@@ -54,6 +53,16 @@ class GradientOracle:
                 if not worst <= standard.tolerance:
                     return _too_far(name, worst, standard)
         return None
+
+
+def exact_gradients(inputs: Inputs, sequence: int, d_out: Tensor) -> dict[str, Tensor]:
+    """By name, in float64. `d_out` is the sequence's own rows."""
+    (q, k, v, d_out), mask = (x.double() for x in (*inputs.sequence(sequence), d_out[None])), inputs.mask
+    gradients = dict(zip("qkv", reference.gradients(q, k, v, d_out, **mask), strict=True))
+    if inputs.sinks is not None:
+        out, lse = reference.attention(q, k, v, return_softmax_lse=True, **mask)
+        gradients["sinks"] = reference.sink_gradients(inputs.sinks.double(), out, lse, d_out)
+    return gradients
 
 
 def _too_far(name: str, error: float, standard: Standard) -> str:

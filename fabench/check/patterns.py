@@ -9,7 +9,8 @@ Every key is a random direction, and a query that lies along one picks that key'
 | `huge` | The same, with a logit that overflows any exponential, and that a softcap levels with many others |
 | `negative` | All its keys equally, each with a logit that underflows any exponential |
 
-In the first three the winning logit is below 0, so that padding which is not masked wins instead.
+In the first three the winning logit is below 0, so that padding which is not masked wins instead. A sink there weighs
+about as much as the winner.
 """
 
 import math
@@ -47,10 +48,15 @@ def edge_inputs(edge: EdgeCase, seed: int, device: torch.device) -> Inputs:
     q, k, v = (x.to(device, DTYPES[edge.dtype]) for x in (q, k, v))
     inputs = replace(lay_out(case, q, k, v, list(edge.lengths)), softmax_scale=edge.softmax_scale)
     q, k, v = (_strided(x, edge.layout) for x in inputs.qkv)
-    d_out = inputs.d_out
+    if edge.spare_rows:
+        spare_rows = torch.randn(edge.spare_rows, *q.shape[1:], generator=generator).to(q)
+        q = torch.cat([q, spare_rows if edge.next_lengths else spare_rows * torch.nan])
+    sinks, d_out = inputs.sinks, inputs.d_out
+    if sinks is not None and edge.pattern in ("right-edge", "left-edge", "any-key"):
+        sinks = (_WINNING_LOGIT + 3 * torch.rand(edge.heads, generator=generator) - 1.5).bfloat16().to(sinks)
     if d_out is not None:
         d_out = _strided(torch.randn(d_out.shape, generator=generator).to(d_out), edge.layout)
-    return replace(inputs, q=q, k=k, v=v, d_out=d_out)
+    return replace(inputs, q=q, k=k, v=v, d_out=d_out, sinks=sinks)
 
 
 def _values(edge: EdgeCase, generator: torch.Generator) -> QKV:
@@ -98,7 +104,9 @@ def _aim(edge: EdgeCase, index: int, q: Tensor, directions: Tensor, generator: t
 def _strided(x: Tensor, layout: str) -> Tensor:
     """The same values elsewhere in memory. Rows stay aligned to 16 bytes, as in any slice of a model's tensors."""
     if layout == "heads-first":
-        return x.transpose(1, 2).contiguous().transpose(1, 2)
+        return x.transpose(-3, -2).contiguous().transpose(-3, -2)
+    if layout == "sliced" and x.ndim == 3:
+        return pad(x, (8, 8, 1, 1), value=torch.nan)[:, 1:-1, 8:-8]
     if layout == "sliced":
         return pad(x, (8, 8, 1, 1, 3, 70), value=torch.nan)[:, 3:-70, 1:-1, 8:-8]
     return x

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from fabench.check.integrity import (
 )
 from fabench.check.patterns import edge_inputs
 from fabench.contenders import Contender
+from fabench.inputs.layout import described
 from fabench.measure.replay import Replay, synchronize
 from fabench.refusals import Unsupported
 
@@ -31,6 +33,8 @@ def probe(contender: Contender, edge: EdgeCase, seed: int) -> Finding:
     """Raises what the kernel raises, and `Wrong` or `Unsupported`."""
     if edge.layout == "nan-in-unused-slots" and (reason := contender.reads_unused_slots):
         raise Unsupported(reason)
+    if edge.next_lengths and not contender.reads_lengths:
+        raise Unsupported("it is planned on the host for one mix of requests")
     examination = _Examination(contender, edge, seed)
     share = 0.0
     for when, miss in examination.misses():
@@ -62,6 +66,10 @@ class _Examination:
             raise Wrong("the kernel changed its inputs")
         self._bounds = self._new_bounds()
         yield "", self._bounds.judge(out)
+        if self._edge.spare_rows and (out[-self._edge.spare_rows :] != 0).any():
+            if self._contender.zeroes_spare_rows:
+                raise Wrong("the rows of no request are not 0")
+            self.remark = "the rows of no request are not 0"
         match self._edge.manner:
             case "lse":
                 out, lse = self._contender.bind_with_lse(self._operands, self._settings)()
@@ -73,6 +81,8 @@ class _Examination:
             case "side-stream":
                 self._poison(out)
                 yield "on a side stream, ", self._bounds.judge(self._on_a_side_stream())
+            case "once" if self._edge.next_lengths:
+                yield from self._follow(self._call)
             case "graph":
                 replay = Replay([self._call], "graph")
                 self._poison(replay.out)
@@ -90,12 +100,24 @@ class _Examination:
                 self.remark = "repeats within the bound, but not bit for bit"
 
     def _follow(self, call: Any) -> Iterator[tuple[str, Miss]]:
+        if self._edge.next_lengths:
+            self._change_the_mix()
+            yield "after the mix of requests changed, ", self._new_bounds().judge(call())
+            return
         for name in fresh.changeable(self._inputs):
             fresh.flip(self._inputs, name)
             lent = self._contender.prepare(self._inputs)
             if fresh.refill(self._operands, lent)[1]:
                 return
             yield f"with new values in {name}, ", self._new_bounds().judge(call())
+
+    def _change_the_mix(self) -> None:
+        """As an engine does between two replays: new lengths in the same tensors, under the same bound."""
+        lengths = list(self._edge.next_lengths)
+        for name, new in described(self._inputs.case, lengths, self._device).items():
+            for each in (self._inputs, self._operands) if isinstance(new, torch.Tensor) else ():
+                each.layout[name].copy_(new)
+        self._inputs = replace(self._inputs, lengths=lengths)
 
     def _on_a_side_stream(self) -> Any:
         """Q arrives late on that stream, so work on any other reads zeros, or ends after the output is read."""

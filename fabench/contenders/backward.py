@@ -1,7 +1,7 @@
 """The backward pass of any contender whose call autograd can follow."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -13,7 +13,7 @@ from fabench.suite import Case
 
 
 class Backward(Contender):
-    """The forward pass runs once, untimed. The timed call returns the gradients of q, k and v."""
+    """The forward pass runs once, untimed. The timed call returns the gradients of q, k, v and any sinks."""
 
     def __init__(self, forward: Contender) -> None:
         super().__init__(forward.spec, forward.device)
@@ -38,12 +38,12 @@ class Backward(Contender):
         return self._forward.candidates(case)
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
-        q, k, v = (x.detach().requires_grad_() for x in operands.qkv)
+        leaves: dict[str, Any] = {name: x.detach().requires_grad_() for name, x in operands.leaves.items()}
         with torch.enable_grad():
-            out = self._forward.bind(replace(operands, q=q, k=k, v=v), settings)()
+            out = self._forward.bind(replace(operands, **leaves), settings)()
         if not getattr(out, "requires_grad", False):
             raise Unsupported("the kernel has no backward pass: its output is not tracked by autograd")
-        return lambda: torch.autograd.grad(out, (q, k, v), operands.d_out, retain_graph=True)
+        return lambda: torch.autograd.grad(out, tuple(leaves.values()), operands.d_out, retain_graph=True)
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return self._forward.describe(operands, settings)

@@ -19,6 +19,8 @@ class Contender(ABC):
 
     gives_lse = False  # whether its timed call has been seen to return more than the output
     reads_unused_slots: str | None = None  # why a cache may hold no NaN past its lengths, if that is so
+    reads_lengths = False  # whether the timed call takes a step's lengths from their tensors, and not from a plan
+    zeroes_spare_rows = False  # whether it promises 0 in the rows of a step that belong to no request
     interpreted = False  # a user's Triton kernel on a CPU
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
@@ -26,7 +28,7 @@ class Contender(ABC):
         self.device = device
 
     def precision(self, case: Case) -> str:
-        return case.dtype
+        return "fp8" if self.spec.is_8_bit else case.dtype
 
     def preparation(self, case: Case) -> Literal["included", "excluded"] | None:
         """Whether the time covers making the operands, where they differ from the case's inputs."""
@@ -56,6 +58,10 @@ class Contender(ABC):
     @abstractmethod
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         """The record's `path` and `config`."""
+
+    def knows_rounding(self, case: Case) -> bool:
+        """Whether `rounded` answers."""
+        return type(self).rounded is not Contender.rounded
 
     def rounded(self, operands: Inputs, sequence: int) -> QKV | None:
         """One sequence's q, k and v as an 8-bit kernel sees them, rescaled; None where that is not known."""

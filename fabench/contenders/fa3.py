@@ -1,19 +1,22 @@
 """FlashAttention-3, through its own Python interface, whoever built it."""
 
 import importlib
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fabench.contenders.base import Contender, Settings
 from fabench.inputs.layout import QKV, Inputs, is_packed
+from fabench.inputs.work import sequence_lengths, visible_keys
 from fabench.measure.replay import Call
-from fabench.refusals import Unavailable
+from fabench.refusals import Unavailable, Unsupported
 from fabench.results import spell
 from fabench.suite import Case, KernelSpec
 from fused_mqa.fallback import FA3_MODULES
@@ -25,8 +28,7 @@ INSTALL = (
 KNOBS = ("num_splits", "pack_gqa")  # the settings that are keywords of every call
 _TILE = 128  # rows and keys, to within a factor of two for every head_dim
 _MAX_SPLITS = 256
-_E4M3_MAX = 448.0
-_CHUNK_ELEMENTS = 2**26
+_MAX_PARTIAL_BYTES = 2**30
 
 
 def import_fa3() -> ModuleType:
@@ -47,16 +49,41 @@ def hopper_sm_count(device: torch.device) -> int:
     return gpu.multi_processor_count
 
 
-class Fa3(Contender):
+class Fa3Build(Contender):
+    """What all builds have in common."""
+
     reads_unused_slots = "FA3 reads whole tiles of a cache, so a NaN past a sequence's length reaches its output"
+    reads_lengths = True  # with its first settings, which have no scheduler metadata
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._sm_count = hopper_sm_count(device)
+
+    def prepare(self, inputs: Inputs) -> Inputs:
+        if inputs.q.dtype != inputs.k.dtype:
+            raise Unsupported(f"FA3 reads an e4m3 cache only with queries in e4m3, as {self.spec.use}-fp8 has them")
+        return inputs if inputs.sinks is None else replace(inputs, sinks=inputs.sinks.bfloat16())
+
+    def is_refusal(self, error: Exception) -> bool:
+        phrases = ("does not support", "only support", "should be a multiple of")
+        return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+    def _varlen_candidates(self, case: Case) -> list[Settings]:
+        """FA3's own number of splits, without metadata and with it; then none, and a few that may fit better."""
+        counts = (0, 1, *varlen_splits(case, self._sm_count))
+        planned = [{"num_splits": count, "scheduler_metadata": True} for count in counts]
+        return [{"num_splits": 0, "scheduler_metadata": False}, *planned]
+
+
+class Fa3(Fa3Build):
+    def __init__(self, spec: KernelSpec, device: torch.device) -> None:
+        super().__init__(spec, device)
         self._fa3 = import_fa3()
 
     def candidates(self, case: Case) -> list[Settings]:
         """`num_splits=0` and `pack_gqa=None` leave the choice to FA3."""
+        if case.operation.mixed:
+            return self._step_candidates(case)
         packings = [False, True] if case.heads > case.kv_heads else [False]
         unsplit: list[Settings] = [{"num_splits": 1, "pack_gqa": packing} for packing in packings]
         split: list[Settings] = [{"num_splits": count, "pack_gqa": None} for count in self._split_counts(case)]
@@ -79,6 +106,14 @@ class Fa3(Contender):
             for choice in choices
         ]
 
+    def _step_candidates(self, case: Case) -> list[Settings]:
+        """FA3 always packs a group's heads unless it reads the pages through TMA, which takes whole tiles."""
+        choices = [each | {"pack_gqa": None} for each in self._varlen_candidates(case)]
+        if case.heads > case.kv_heads and (case.page_size or 0) >= _TILE:
+            # Metadata that was made for the other packing would leave tiles out.
+            choices += [{"num_splits": 1, "scheduler_metadata": False, "pack_gqa": each} for each in (False, True)]
+        return choices
+
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         return partial(_output_of, self._call(operands, settings))
 
@@ -96,16 +131,14 @@ class Fa3(Contender):
             function = self._fa3.flash_attn_with_kvcache
             if settings["scheduler_metadata"]:
                 keywords["scheduler_metadata"] = self._metadata(operands, settings)
-            if not settings["cache_seqlens"]:
+            if not settings.get("cache_seqlens", True):
                 del keywords["cache_seqlens"]
+        if case.sinks and not _takes(function, "sinks"):
+            raise Unsupported("this build of FA3 has no sinks")
         return partial(function, *operands.qkv, **keywords)
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return "fa3", spell(settings)
-
-    def is_refusal(self, error: Exception) -> bool:
-        phrases = ("does not support", "only supports", "should be a multiple of")
-        return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
     def _split_counts(self, case: Case) -> list[int]:
         """Those that fill between an eighth of the SMs and eight waves of them, with a tile of keys or more each."""
@@ -122,6 +155,7 @@ class Fa3(Contender):
         case = operands.case
         # The call takes the cache's capacity for its longest length, and the two must plan alike.
         capacity = operands.k.shape[1] * (operands.layout["page_table"].shape[1] if case.page_size else 1)
+        given = {key: value for key, value in operands.keywords.items() if key in ("cu_seqlens_q", "attention_chunk")}
         return self._fa3.get_scheduler_metadata(
             *(case.batch, case.q_len, capacity, case.heads, case.kv_heads, case.head_dim),
             cache_seqlens=operands.layout["cache_seqlens"],
@@ -132,59 +166,45 @@ class Fa3(Contender):
             has_softcap=case.softcap > 0,
             num_splits=settings["num_splits"],
             pack_gqa=settings["pack_gqa"],
+            **given,
         )
 
 
-class Fa3Fp8(Fa3):
+class InE4m3(Contender):
     """Gets e4m3 operands ready-made, with the finest scales that FA3 takes: one per sequence and KV head."""
-
-    def precision(self, case: Case) -> str:
-        return "fp8"
 
     def preparation(self, case: Case) -> Literal["excluded"]:
         return "excluded"
 
     def prepare(self, inputs: Inputs) -> Inputs:
-        (q, q_scale), (k, k_scale), (v, v_scale) = (
-            _quantise(x, _owners(inputs, name), inputs.case) for name, x in zip("qkv", inputs.qkv, strict=True)
-        )
-        scales = {"q_descale": q_scale, "k_descale": k_scale, "v_descale": v_scale}
-        return replace(inputs, q=q, k=k, v=v, layout=inputs.layout | scales)
+        return super().prepare(inputs.in_e4m3("q" if inputs.case.kv_dtype else "qkv"))
 
     def rounded(self, operands: Inputs, sequence: int) -> QKV:
-        def rescale(name: str, x: Tensor) -> Tensor:
-            scales = operands.layout[f"{name}_descale"][sequence]
-            return x.float() * scales.repeat_interleave(x.shape[2] // len(scales))[:, None]
+        return operands.sequence(sequence)
 
-        q, k, v = map(rescale, "qkv", operands.sequence(sequence))
-        return q, k, v
+
+class Fa3Fp8(InE4m3, Fa3): ...
+
+
+def varlen_splits(case: Case, sm_count: int) -> list[int]:
+    """Bounds on the splits that are worth a try where FA3 has the lengths on the device.
+
+    It then splits only a sequence with more tiles of keys than an SM's share of all the work.
+    """
+    group, lengths = case.heads // case.kv_heads, sequence_lengths(case)
+    keys = [int(end[-1] - first[0]) for first, end in (visible_keys(case, each) for each in lengths if each.q)]
+    rows = [each.q for each in lengths if each.q]
+    tiles = sum(math.ceil(q * group / _TILE) * math.ceil(kv / _TILE) for q, kv in zip(rows, keys, strict=True))
+    shares = math.ceil(max(keys) / _TILE) * sm_count / max(1, tiles * case.kv_heads)
+    most = min(_MAX_SPLITS, max(keys) // _TILE, _MAX_PARTIAL_BYTES // (4 * sum(rows) * case.heads * case.head_dim))
+    counts = {min(most, math.ceil(shares * factor)) for factor in (0.5, 1, 2)}
+    return sorted(count for count in counts if count > 1)
+
+
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    return keyword in inspect.signature(function).parameters
 
 
 def _output_of(call: Call) -> Tensor:
     result = call()
     return result[0] if isinstance(result, tuple) else result  # older builds always add the LSE
-
-
-def _owners(inputs: Inputs, name: str) -> Tensor:
-    """The sequence that each index of a tensor's first dimension belongs to."""
-    sequences = torch.arange(inputs.case.batch, device=inputs.q.device)
-    if is_packed(inputs.case):
-        return sequences.repeat_interleave(inputs.layout["cu_seqlens_q" if name == "q" else "cu_seqlens_k"].diff())
-    if name != "q" and inputs.case.page_size is not None:
-        table = inputs.layout["page_table"]
-        return table.flatten().argsort() // table.shape[1]
-    return sequences
-
-
-def _quantise(x: Tensor, owners: Tensor, case: Case) -> tuple[Tensor, Tensor]:
-    """e4m3 values, and their `[batch, kv_heads]` scales."""
-    grouped = x.reshape(len(x), -1, case.kv_heads, x.shape[-2] // case.kv_heads * case.head_dim)
-    largest = torch.maximum(grouped.amax((1, 3)), -grouped.amin((1, 3))).float()
-    scales = largest.new_zeros(case.batch, case.kv_heads)
-    scales = scales.scatter_reduce(0, owners[:, None].expand_as(largest), largest, "amax") / _E4M3_MAX
-    scales = scales.masked_fill(scales == 0, 1)
-    rounded = torch.empty(grouped.shape, dtype=torch.float8_e4m3fn, device=x.device)
-    step = max(1, _CHUNK_ELEMENTS // grouped[0].numel())
-    for source, target, owner in zip(grouped.split(step), rounded.split(step), owners.split(step), strict=True):
-        target.copy_(source / scales[owner][:, None, :, None])
-    return rounded.view(x.shape), scales

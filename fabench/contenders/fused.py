@@ -23,6 +23,9 @@ _ROTATION = {"incoherent": True, "seed": 42, "iterations": 1}
 class Fused(Contender):
     """`fused` and `portable`."""
 
+    reads_lengths = True
+    zeroes_spare_rows = True
+
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._chosen = KERNELS[str(spec.use)].preset | spec.options
@@ -53,7 +56,8 @@ class Fused(Contender):
         if (cache := operands.layout.get("cache")) is not None:
             return cache.explain(operands.q, **operands.mask, **options)
         q, k, v = operands.qkv
-        return fused_mqa.explain(q, k, v, op=operands.case.op, **operands.keywords, **options)
+        op = "decode" if operands.case.operation.cached else operands.case.op
+        return fused_mqa.explain(q, k, v, op=op, **operands.keywords, **options)
 
     def _options(self, case: Case) -> dict[str, Any]:
         options: dict[str, Any] = {"config": self._config}
@@ -71,23 +75,22 @@ class Fused(Contender):
 
 
 class FusedFp8(Fused):
-    """Prefill quantises inside the timed call. Decode reads an FP8 `KVCache` that was filled before it."""
+    """Prefill and a step quantise inside the timed call. Decode reads an FP8 `KVCache` that was filled before it."""
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._rotation = {name: spec.options.get(name, default) for name, default in _ROTATION.items()}
         self._qk_int8 = self._chosen.get("qk_int8", False)
 
-    def precision(self, case: Case) -> str:
-        return "fp8"
-
     def preparation(self, case: Case) -> Literal["included", "excluded"]:
-        return "excluded" if case.operation.cached else "included"
+        return "excluded" if _fills_a_cache(case) else "included"
 
     def prepare(self, inputs: Inputs) -> Inputs:
         case = inputs.case
-        if not case.operation.cached:
+        if not _fills_a_cache(case):
             return inputs
+        if case.kv_dtype or case.kv_layout != "separate":
+            raise Unsupported("in decode it fills a `KVCache` of its own; `fused` reads the case's cache as it is")
         if self._qk_int8:
             raise Unsupported("qk_int8 is an option of prefill; the FP8 cache holds e4m3")
         k, v = inputs.k, inputs.v
@@ -105,10 +108,10 @@ class FusedFp8(Fused):
         return replace(inputs, layout={"cache": cache})
 
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:
-        return (2, 1, 1) if operands.case.operation.cached else (2, 2, 2)
+        return (2, 1, 1) if _fills_a_cache(operands.case) else super().element_bytes(operands)
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
-        if not operands.case.operation.cached:
+        if not _fills_a_cache(operands.case):
             return super().bind(operands, settings)
         return partial(operands.layout["cache"].attend, operands.q, **operands.mask, **self._options(operands.case))
 
@@ -117,7 +120,13 @@ class FusedFp8(Fused):
         chosen = {name: value for name, value in self._rotation.items() if value != _ROTATION[name]}
         return path, f"{config} {spell(chosen)}".strip()
 
-    def rounded(self, operands: Inputs, sequence: int) -> QKV:
+    def knows_rounding(self, case: Case) -> bool:
+        """In a step the kernel chooses which requests it rounds."""
+        return not case.operation.mixed
+
+    def rounded(self, operands: Inputs, sequence: int) -> QKV | None:
+        if not self.knows_rounding(operands.case):
+            return None
         if operands.case.operation.cached:
             k, v = operands.layout["cache"].read(sequence)
             return operands.q[None, sequence], k[None], v[None]
@@ -126,4 +135,13 @@ class FusedFp8(Fused):
 
     def _options(self, case: Case) -> dict[str, Any]:
         options = super()._options(case)
-        return options if case.operation.cached else options | self._rotation | {"fp8": True, "qk_int8": self._qk_int8}
+        if _fills_a_cache(case):
+            return options
+        chosen = {name: value for name, value in self._chosen.items() if name in (*_ROTATION, "qk_int8")}
+        if case.operation.mixed and chosen:
+            raise Unsupported(f"a step takes no {' or '.join(chosen)}")
+        return options | chosen | {"fp8": True}
+
+
+def _fills_a_cache(case: Case) -> bool:
+    return case.operation.cached and not case.operation.mixed

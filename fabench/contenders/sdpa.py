@@ -21,7 +21,7 @@ _MAX_MASK_ELEMENTS = 2**29
 
 
 class Sdpa(Contender):
-    """Covers every layout as a PyTorch user would: a packed batch one sequence at a time, pages by gathering them."""
+    """Covers every layout as a PyTorch user would: packed queries one sequence at a time, pages by gathering them."""
 
     path: ClassVar[str] = "sdpa"
     backend: ClassVar[SDPBackend | None] = None
@@ -35,12 +35,17 @@ class Sdpa(Contender):
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         case = operands.case
-        if case.softcap:
-            raise Unsupported("scaled_dot_product_attention has no softcap")
+        if case.softcap or case.sinks:
+            raise Unsupported(f"scaled_dot_product_attention has no {'softcap' if case.softcap else 'sinks'}")
+        if case.kv_dtype:
+            raise Unsupported("scaled_dot_product_attention reads no e4m3 cache")
         if not all(map(all, operands.lengths)):
             raise Unsupported("scaled_dot_product_attention takes no empty sequence")
         fold = settings.get("grouping") == "fold"
         q, k, v = operands.qkv
+        if case.operation.mixed:
+            each = [_Attention(operands, [lengths], lengths.kv, fold, self.backend) for lengths in operands.lengths]
+            return lambda: operands.joined(attend(*operands.sequence(n))[0] for n, attend in enumerate(each))
         if is_packed(case):
             parts = [
                 (_Attention(operands, [lengths], lengths.kv, fold, self.backend), operands.sequence(index))
@@ -55,11 +60,12 @@ class Sdpa(Contender):
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         case = operands.case
-        batches = [[lengths] for lengths in operands.lengths] if is_packed(case) else [operands.lengths]
+        singly = is_packed(case) or case.operation.mixed
+        batches = [[lengths] for lengths in operands.lengths] if singly else [operands.lengths]
         masks = {_mask_kind(case, lengths, settings.get("grouping") == "fold") for lengths in batches}
         shown = settings | {"mask": "+".join(sorted(masks))}
         if is_packed(case) or case.page_size:
-            shown["layout"] = "per-sequence" if is_packed(case) else "gathered"
+            shown["layout"] = "per-sequence" if singly else "gathered"
         return self.path, spell(shown)
 
     def is_refusal(self, error: Exception) -> bool:
@@ -87,7 +93,7 @@ class Cudnn(_OneBackend):
         case = inputs.case
         if is_packed(case):
             raise Unsupported("scaled_dot_product_attention does not offer cudnn on a packed batch")
-        if case.q_len > case.kv_len and (case.causal or case.window is not None):
+        if case.q_len > case.kv_len and (case.causal or case.window is not None or case.attention_chunk):
             raise Unsupported("cuDNN leaves a row that sees no key undefined")
         return super().prepare(inputs)
 
@@ -105,8 +111,10 @@ class Fa2(_OneBackend):
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         case = operands.case
-        if "operator" not in settings or case.softcap:
+        if "operator" not in settings or case.softcap or case.sinks or case.kv_dtype:
             return super().bind(operands, settings)
+        if case.attention_chunk:
+            raise Unsupported("FlashAttention-2 has no attention_chunk")
         q, k, v = operands.qkv
         shape = q.shape
         starts = [operands.layout.get("cu_seqlens_q"), operands.layout.get("cu_seqlens_k")]
@@ -155,7 +163,7 @@ class _Attention:
 
 def _mask_kind(case: Case, lengths: Sequence[Lengths], fold: bool) -> str:
     """SDPA's `is_causal` aligns top-left, so it serves only where the lengths are equal."""
-    if len(set(lengths)) > 1 or (case.operation.cached and lengths[0].kv < case.kv_len):
+    if len(set(lengths)) > 1 or (case.operation.cached and not case.operation.mixed and lengths[0].kv < case.kv_len):
         return "explicit"
     first, end = visible_keys(case, lengths[0])
     if first[-1] == 0 and end[0] == lengths[0].kv:

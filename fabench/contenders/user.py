@@ -29,6 +29,8 @@ _LSE_KEYWORDS = ("return_softmax_lse", "return_attn_probs")
 
 
 class UserKernel(Contender):
+    reads_lengths = True
+
     def __init__(self, spec: KernelSpec, device: torch.device, suite: Suite) -> None:
         super().__init__(spec, device)
         self._function = _load(str(spec.call), suite.home_of(spec))

@@ -1,13 +1,16 @@
 """The values of a case's inputs: seeded distributions, or tensors captured from a model."""
 
 import math
+from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fabench.inputs.layout import QKV, Inputs, lay_out
+from fabench.inputs.layout import QKV, Inputs, lay_out, lay_out_pages
+from fabench.inputs.work import sequence_lengths
 from fabench.refusals import Unavailable, Unsupported
 from fabench.suite import Case, Suite
 
@@ -21,9 +24,11 @@ _SINK_LEAD = 3.0
 
 def make_inputs(suite: Suite, case: Case, device: torch.device) -> Inputs:
     """The same case gives the same bits on the same kind of device."""
-    if case.input_file is None:
-        return lay_out(case, *_draw(case, device))
-    return lay_out(case, *_load(case, suite.resolve(case.input_file), device))
+    if case.input_file is not None:
+        return lay_out(case, *_load(case, suite.resolve(case.input_file), device))
+    if case.operation.mixed:
+        return _draw_step(case, device)
+    return lay_out(case, *_draw(case, _shapes(case), list(range(case.batch)), device))
 
 
 def outlier_share(inputs: Inputs) -> float:
@@ -32,12 +37,12 @@ def outlier_share(inputs: Inputs) -> float:
     for x in inputs.qkv:
         squares = sum(float(chunk.float().square().sum()) for chunk in _chunks(x))
         threshold = _OUTLIER_THRESHOLD_RMS * math.sqrt(squares / x.numel())
-        outliers += sum(int((chunk.abs() > threshold).sum()) for chunk in _chunks(x))
+        outliers += sum(int((chunk.float().abs() > threshold).sum()) for chunk in _chunks(x))
     return outliers / sum(x.numel() for x in inputs.qkv)
 
 
 def _chunks(x: Tensor) -> tuple[Tensor, ...]:
-    return x.view(-1).split(_CHUNK_ELEMENTS)
+    return x.reshape(-1).split(_CHUNK_ELEMENTS)
 
 
 def _shapes(case: Case) -> dict[str, tuple[int, int, int, int]]:
@@ -45,28 +50,38 @@ def _shapes(case: Case) -> dict[str, tuple[int, int, int, int]]:
     return {"q": (case.batch, case.q_len, case.heads, case.head_dim), "k": kv, "v": kv}
 
 
-def _draw(case: Case, device: torch.device) -> QKV:
+def _draw_step(case: Case, device: torch.device) -> Inputs:
+    """As in an engine, a request has only the pages that it fills, and one page belongs to none."""
+    assert case.page_size is not None
+    lengths = sequence_lengths(case)
+    pages = [math.ceil(each.kv / case.page_size) for each in lengths]
+    pool = (sum(pages) + 1, case.page_size, case.kv_heads, case.head_dim)
+    shapes = {"q": (sum(each.q for each in lengths), case.heads, case.head_dim), "k": pool, "v": pool}
+    return lay_out_pages(case, lengths, *_draw(case, shapes, [0, *accumulate(pages[:-1])], device), pages)
+
+
+def _draw(case: Case, shapes: Mapping[str, tuple[int, ...]], firsts: list[int], device: torch.device) -> QKV:
+    """`firsts` are the indices of K's first dimension at which the sequences begin."""
     generator = torch.Generator(device).manual_seed(case.input_seed)
     q, k, v = (
-        torch.randn(shape, generator=generator, device=device, dtype=DTYPES[case.dtype])
-        for shape in _shapes(case).values()
+        torch.randn(shape, generator=generator, device=device, dtype=DTYPES[case.dtype]) for shape in shapes.values()
     )
     if case.outlier_share is not None:
         for chunk in (*_chunks(q), *_chunks(k), *_chunks(v)):
             chosen = torch.rand(chunk.shape, generator=generator, device=device) < case.outlier_share
             chunk += torch.randn(chunk.shape, generator=generator, device=device).mul_(_OUTLIER_STD).mul_(chosen)
     if case.inputs == "sink":
-        _add_sink(q, k)
+        _add_sink(q, k, firsts, case.kv_len)
     return q, k, v
 
 
-def _add_sink(q: Tensor, k: Tensor) -> None:
+def _add_sink(q: Tensor, k: Tensor, firsts: list[int], kv_len: int) -> None:
     """As in trained models: every query shares one large channel, and the first key holds little else."""
-    kv_len, head_dim = k.shape[1], k.shape[3]
+    head_dim = k.shape[3]
     shared = math.sqrt(head_dim) / 2
     q[..., 0] = shared * (1 + 0.04 * q[..., 0].float())
-    k[:, 0] *= 0.25
-    k[:, 0, :, 0] = (math.log(kv_len) + _SINK_LEAD) * math.sqrt(head_dim) / shared
+    k[firsts, 0] *= 0.25
+    k[firsts, 0, :, 0] = (math.log(kv_len) + _SINK_LEAD) * math.sqrt(head_dim) / shared
 
 
 def _load(case: Case, path: Path, device: torch.device) -> QKV:

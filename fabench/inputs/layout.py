@@ -1,6 +1,8 @@
 """A case's tensors, in the layout that FA3's functions take."""
 
+import math
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -9,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabench.inputs.work import Lengths, sequence_lengths
+from fabench.inputs.e4m3 import movable, quantise, rescale
+from fabench.inputs.work import Lengths, sequence_lengths, visible_keys
 from fabench.suite import Case
 
 QKV = tuple[Tensor, Tensor, Tensor]
 
 
 def is_packed(case: Case) -> bool:
+    """Whether the keys are packed, as the queries then are too."""
     return not case.operation.cached and case.ragged
 
 
@@ -23,7 +27,7 @@ def is_packed(case: Case) -> bool:
 class Inputs:
     """q, k and v are `[batch, seq, heads, dim]`, with two exceptions.
 
-    A packed batch is `[tokens, heads, dim]`, and a paged cache `[pages, page_size, heads, dim]`.
+    A packed batch and a step's queries are `[tokens, heads, dim]`, and a paged cache `[pages, page_size, heads, dim]`.
     """
 
     case: Case
@@ -35,25 +39,35 @@ class Inputs:
     layout: dict[str, Any] = field(default_factory=dict)
     d_out: Tensor | None = None  # in a backward case, the gradient of the output
     softmax_scale: float | None = None  # only `fabench check` sets it
+    sinks: Tensor | None = None  # float32 `[heads]`, of values that bfloat16 holds
 
     @property
     def qkv(self) -> QKV:
         return self.q, self.k, self.v
 
     @property
+    def leaves(self) -> dict[str, Tensor]:
+        """What a backward pass gives the gradients of."""
+        return dict(zip("qkv", self.qkv, strict=True)) | ({} if self.sinks is None else {"sinks": self.sinks})
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [x for x in (*self.qkv, self.d_out, *self.layout.values()) if isinstance(x, Tensor)]
+        return [x for x in (*self.qkv, self.d_out, self.sinks, *self.layout.values()) if isinstance(x, Tensor)]
 
     @property
     def mask(self) -> dict[str, Any]:
-        """`causal`, and `window_size`, `softcap` and `softmax_scale` where the case has them."""
+        """`causal`, and the other keywords that shape the scores where the case has them."""
         keywords: dict[str, Any] = {"causal": self.case.causal}
         if self.case.window is not None:
             keywords["window_size"] = self.case.window_size
+        if self.case.attention_chunk:
+            keywords["attention_chunk"] = self.case.attention_chunk
         if self.case.softcap:
             keywords["softcap"] = self.case.softcap
         if self.softmax_scale is not None:
             keywords["softmax_scale"] = self.softmax_scale
+        if self.sinks is not None:
+            keywords["sinks"] = self.sinks
         return keywords
 
     @property
@@ -66,16 +80,28 @@ class Inputs:
         return list(accumulate(self.lengths, lambda a, b: Lengths(a.q + b.q, a.kv + b.kv), initial=Lengths(0, 0)))
 
     def sequence(self, index: int) -> QKV:
-        """One sequence as a batch of one, without unused slots."""
-        lengths = self.lengths[index]
+        """One sequence's values as a batch of one, without unused slots. Those that have a descale are float32."""
+        lengths, (start, end) = self.lengths[index], self.starts[index : index + 2]
+        q = self.q[start.q : end.q] if is_packed(self.case) or self.case.operation.mixed else self.q[index]
         if is_packed(self.case):
-            start, end = self.starts[index : index + 2]
-            return self.q[None, start.q : end.q], self.k[None, start.kv : end.kv], self.v[None, start.kv : end.kv]
-        if self.case.page_size is None:
+            k, v = self.k[start.kv : end.kv], self.v[start.kv : end.kv]
+        elif self.case.page_size is None:
             k, v = self.k[index], self.v[index]
         else:
-            k, v = (gather_pages(pool, self.layout["page_table"][index]) for pool in (self.k, self.v))
-        return self.q[None, index], k[None, : lengths.kv], v[None, : lengths.kv]
+            pages = self.layout["page_table"][index, : math.ceil(lengths.kv / self.case.page_size)]
+            k, v = gather_pages(self.k, pages), gather_pages(self.v, pages)
+        q, k, v = (
+            x if (scales := self.layout.get(f"{name}_descale")) is None else rescale(x, scales[index])
+            for name, x in zip("qkv", (q, k[: lengths.kv], v[: lengths.kv]), strict=True)
+        )
+        return q[None], k[None], v[None]
+
+    def joined(self, sequences: Iterable[Tensor]) -> Tensor:
+        """Each sequence's `[seq, heads, ...]` in the layout of q, with zeros in rows that belong to none."""
+        rows = torch.cat(list(sequences))
+        if spare := math.prod(self.q.shape[:-2]) - len(rows):
+            rows = torch.cat([rows, rows.new_zeros(spare, *rows.shape[1:])])
+        return rows.unflatten(0, self.q.shape[:-2])
 
     def place(self, row: int, head: int, keys: bool = False) -> str:
         """Where a query, or with `keys` a key, lies that is counted through all sequences."""
@@ -88,49 +114,113 @@ class Inputs:
         *outer, tokens, heads, _ = self.q.shape
         if not (isinstance(lse, Tensor) and lse.is_floating_point() and lse.shape == (*outer, heads, tokens)):
             return None
-        return lse.mT.reshape(-1, heads)
+        return lse.mT.reshape(-1, heads)[: self.starts[-1].q]
 
     def clone(self) -> "Inputs":
-        layout = {name: x.clone() if isinstance(x, Tensor) else x for name, x in self.layout.items()}
-        d_out = None if self.d_out is None else self.d_out.clone()
-        return replace(self, q=self.q.clone(), k=self.k.clone(), v=self.v.clone(), layout=layout, d_out=d_out)
+        layout = {name: _copy(x) if isinstance(x, Tensor) else x for name, x in self.layout.items()}
+        d_out, sinks = (None if x is None else x.clone() for x in (self.d_out, self.sinks))
+        k, v = (
+            _interleaved(self.k, self.v) if self.case.kv_layout == "interleaved" else (self.k.clone(), self.v.clone())
+        )
+        return replace(self, q=self.q.clone(), k=k, v=v, layout=layout, d_out=d_out, sinks=sinks)
+
+    def in_e4m3(self, names: str) -> "Inputs":
+        """With these of q, k and v rounded, and their descales. vLLM's layout has one scale for each tensor."""
+        case, tensors, layout = self.case, dict(zip("qkv", self.qkv, strict=True)), dict(self.layout)
+        as_in_vllm = case.kv_layout == "interleaved"
+        for name in names:
+            rounded = quantise(tensors[name], self._owners(name), case.batch, case.kv_heads, shared=as_in_vllm)
+            tensors[name], layout[f"{name}_descale"] = rounded
+        q, k, v = tensors.values()
+        if as_in_vllm and "k" in names:
+            k, v = _interleaved(k, v)
+        return replace(self, q=q, k=k, v=v, layout=layout)
+
+    def _owners(self, name: str) -> Tensor:
+        """The sequence that each index of a tensor's first dimension belongs to; for a spare one, any."""
+        sequences = torch.arange(self.case.batch, device=self.q.device)
+        if (offsets := self.layout.get("cu_seqlens_q" if name == "q" else "cu_seqlens_k")) is not None:
+            rows = torch.arange(len(getattr(self, name)), device=offsets.device)
+            return torch.searchsorted(offsets[1:-1].long(), rows, right=True)
+        if name != "q" and (table := self.layout.get("page_table")) is not None:
+            owners = sequences.repeat_interleave(table.shape[1])
+            return sequences.new_zeros(len(self.k)).scatter_reduce(0, table.flatten().long(), owners, "amax")
+        return sequences
 
 
 def gather_pages(pool: Tensor, pages: Tensor) -> Tensor:
     """`[..., tokens, heads, dim]` from the pages that the last dimension of `pages` lists."""
-    # Not every device can index an FP8 tensor.
-    movable = pool.view(torch.uint8) if pool.element_size() == 1 else pool
-    return movable[pages.long()].view(pool.dtype).flatten(-4, -3)
+    return movable(pool)[pages.long()].view(pool.dtype).flatten(-4, -3)
 
 
 def lay_out(case: Case, q: Tensor, k: Tensor, v: Tensor, lengths: list[Lengths] | None = None) -> Inputs:
     """Packs or pages dense tensors as the case asks. A ragged cache keeps real values in its unused slots."""
     lengths = lengths or sequence_lengths(case)
     q_lens, kv_lens = [length.q for length in lengths], [length.kv for length in lengths]
+    if is_packed(case) or case.operation.mixed:
+        q = _pack(q, q_lens)
+    if is_packed(case):
+        k, v = _pack(k, kv_lens), _pack(v, kv_lens)
+    if not case.operation.cached or case.page_size is None:
+        return _finished(case, lengths, q, k, v, {})
+    k, v = _cut_pages(k, case.page_size), _cut_pages(v, case.page_size)
+    return lay_out_pages(case, lengths, q, k, v, [len(k) // case.batch] * case.batch)
+
+
+def lay_out_pages(case: Case, lengths: list[Lengths], q: Tensor, k: Tensor, v: Tensor, pages: list[int]) -> Inputs:
+    """Shuffles pools that hold so many `pages` of each sequence in turn. The last page pads the table's rows."""
+    order = torch.randperm(len(k), generator=torch.Generator().manual_seed(case.input_seed))
+    places = order.argsort()
+    table = torch.nn.utils.rnn.pad_sequence(list(places[: sum(pages)].split(pages)), True, int(places[-1]))
+    order = order.to(q.device)
+    return _finished(case, lengths, q, k[order], v[order], {"page_table": table.to(q.device, torch.int32)})
+
+
+def described(case: Case, lengths: list[Lengths], device: torch.device) -> dict[str, Any]:
+    """The keywords that give a kernel these lengths."""
+    q_lens, kv_lens = [length.q for length in lengths], [length.kv for length in lengths]
 
     def integers(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=q.device)
+        return torch.tensor(values, dtype=torch.int32, device=device)
 
-    layout: dict[str, Any] = {}
+    keywords: dict[str, Any] = {}
+    if is_packed(case) or case.operation.mixed:
+        keywords |= {"cu_seqlens_q": integers([0, *accumulate(q_lens)]), "max_seqlen_q": case.q_len}
     if is_packed(case):
-        q, k, v = _pack(q, q_lens), _pack(k, kv_lens), _pack(v, kv_lens)
-        layout = {
-            "cu_seqlens_q": integers([0, *accumulate(q_lens)]),
-            "cu_seqlens_k": integers([0, *accumulate(kv_lens)]),
-            "max_seqlen_q": case.q_len,
-            "max_seqlen_k": case.kv_len,
-        }
-    elif case.operation.cached:
-        layout["cache_seqlens"] = integers(kv_lens)
-        if case.page_size is not None:
-            k, v = _cut_pages(k, case.page_size), _cut_pages(v, case.page_size)
-            order = torch.randperm(len(k), generator=torch.Generator().manual_seed(case.input_seed)).to(q.device)
-            k, v = k[order], v[order]
-            layout["page_table"] = order.argsort().view(case.batch, -1).int()
+        keywords |= {"cu_seqlens_k": integers([0, *accumulate(kv_lens)]), "max_seqlen_k": case.kv_len}
+    if case.operation.cached:
+        keywords["cache_seqlens"] = integers(kv_lens)
+    return keywords
+
+
+def _finished(case: Case, lengths: list[Lengths], q: Tensor, k: Tensor, v: Tensor, paging: dict[str, Any]) -> Inputs:
     d_out = None
     if case.operation.gradients:  # another seed, or it would equal q
         d_out = torch.empty_like(q).normal_(generator=torch.Generator(q.device).manual_seed(case.input_seed + 1))
-    return Inputs(case, lengths, q, k, v, layout, d_out)
+    if case.kv_layout == "interleaved" and not case.kv_dtype:
+        k, v = _interleaved(k, v)
+    sinks = _sinks(case, lengths).to(q.device) if case.sinks else None
+    inputs = Inputs(case, lengths, q, k, v, described(case, lengths, q.device) | paging, d_out, sinks=sinks)
+    return inputs.in_e4m3("kv") if case.kv_dtype else inputs
+
+
+def _sinks(case: Case, lengths: list[Lengths]) -> Tensor:
+    """Each weighs about as much as all the keys of the row that sees the fewest, so that it shows in the output."""
+    spans = [end - first for first, end in (visible_keys(case, each) for each in set(lengths) if each.q)]
+    fewest = max(1, min(span.min() for span in spans))
+    leads = 3 * torch.rand(case.heads, generator=torch.Generator().manual_seed(case.input_seed)) - 1
+    return (math.log(fewest) + leads).bfloat16().float()
+
+
+def _interleaved(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of one new tensor, in which each head's value follows its key."""
+    k, v = torch.cat([movable(k), movable(v)], -1).view(k.dtype).chunk(2, -1)
+    return k, v
+
+
+def _copy(x: Tensor) -> Tensor:
+    """A scale that is shared stays so."""
+    return x.flatten()[0].clone().expand(x.shape) if x.numel() and not any(x.stride()) else x.clone()
 
 
 def _pack(x: Tensor, lengths: list[int]) -> Tensor:

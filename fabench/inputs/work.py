@@ -20,6 +20,8 @@ class Lengths(NamedTuple):
 
 def sequence_lengths(case: Case) -> list[Lengths]:
     """A ragged batch has one sequence of the full length; the others are uniform between an eighth and all of it."""
+    if case.requests:
+        return [Lengths(q_len, kv_len) for q_len, kv_len, number in case.requests for _ in range(number)]
     if not case.ragged:
         return [Lengths(case.q_len, case.kv_len)] * case.batch
     draw = random.Random(case.input_seed)
@@ -37,6 +39,8 @@ def visible_keys(case: Case, lengths: Lengths) -> tuple[np.ndarray, np.ndarray]:
     left, right = case.window_size[0], 0 if case.causal else case.window_size[1]
     first = np.zeros_like(positions) if left < 0 else positions - left
     end = np.full_like(positions, lengths.kv) if right < 0 else positions + right + 1
+    if chunk := case.attention_chunk:
+        first, end = np.maximum(first, positions // chunk * chunk), np.minimum(end, (positions // chunk + 1) * chunk)
     return first.clip(0, lengths.kv), end.clip(0, lengths.kv)
 
 

@@ -62,7 +62,7 @@ def variants(suite: Suite, cases: Sequence[Case]) -> list[Compile]:
 
 def _variant(case: Case) -> Hashable:
     """Prefill compiles the same code for every length; decode picks its schedule from the batch and the length."""
-    same_code = {"workload", "inputs", "outlier_share", "input_seed", "l2"}
+    same_code = {"workload", "inputs", "outlier_share", "input_seed", "l2", "weight"}
     if not case.operation.cached:
         same_code |= {"batch", "q_len", "kv_len"}
     return tuple(case.model_dump(exclude=same_code).values())

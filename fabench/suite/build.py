@@ -1,6 +1,6 @@
 """From a suite's keys to a `Suite`: the checks that involve more than one key."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from fabench.catalogue import KERNELS
@@ -21,9 +21,10 @@ from fabench.suite.grammar import (
     WorkloadKeys,
 )
 from fabench.suite.model import Gate, KernelSpec, Suite, Workload
-from fabench.suite.names import BUILTIN_KERNELS
+from fabench.suite.names import BUILTIN_KERNELS, SPEEDUP_METRICS
 
 MAX_CASES = 100_000
+BEST = "best"
 _CALL_KEYS = ("call", "args", "prepare", "precision")
 
 
@@ -32,9 +33,9 @@ def build_suite(
 ) -> Suite:
     if not keys.workloads:
         raise keys.at("workloads").error("workloads: the list is empty")
-    total = 0
+    total, home = 0, folder or Path.cwd()
     for entry in keys.workloads:
-        if (total := total + count_cases(keys.defaults, entry)) > MAX_CASES:
+        if (total := total + count_cases(keys.defaults, entry, home)) > MAX_CASES:
             raise entry.node.error(f"the lists multiply out to {total:,} cases; a suite may have {MAX_CASES:,}")
 
     settings = {key: value for key, value in keys.given().items() if key in SETTINGS}
@@ -54,13 +55,13 @@ def build_suite(
 
     workloads: dict[str, Workload] = {}
     for entry in keys.workloads:
-        workload = _workload(entry, keys.defaults, known, baseline, added)
+        workload = _workload(entry, keys.defaults, known, baseline, added, home)
         if workload.name in workloads:
             raise entry.at("name").error(f"two workloads are named {workload.name!r}; give each its own `name`")
         if chosen_baseline is not None:
             listed = [_kernel(typed, known) for typed in entry.kernels]
             workload = _with_baseline(workload, chosen_baseline, [*listed, *added])
-        workloads[workload.name] = workload
+        workloads[workload.name] = _with_peers(workload, entry, specs)
     name = keys.name or default_name
     return Suite(name=name, kernels=specs, workloads=tuple(workloads.values()), folder=folder, **settings)
 
@@ -91,13 +92,18 @@ def _kernel(typed: KernelName, known: Collection[str]) -> str:
 
 
 def _workload(
-    keys: WorkloadKeys, defaults: Defaults | None, known: Collection[str], baseline: str, added: Collection[str]
+    keys: WorkloadKeys,
+    defaults: Defaults | None,
+    known: Collection[str],
+    baseline: str,
+    added: Collection[str],
+    home: Path,
 ) -> Workload:
     name = keys.name or ((defaults.given() if defaults else {}) | keys.given()).get("op", ["prefill"])[0]
     if keys.baseline:
         baseline = _kernel(keys.baseline, known)
     kernels = tuple(dict.fromkeys([baseline, *(_kernel(typed, known) for typed in keys.kernels), *added]))
-    workload = Workload(name=name, baseline=baseline, kernels=kernels, cases=expand_cases(name, defaults, keys))
+    workload = Workload(name=name, baseline=baseline, kernels=kernels, cases=expand_cases(name, defaults, keys, home))
     gates = tuple(_gate(gate, workload, known) for gate in keys.gates)
     profile = _profile(keys.profile, workload, known) if keys.profile else None
     return workload.model_copy(update={"gates": gates, "profile": profile})
@@ -108,6 +114,26 @@ def _with_baseline(workload: Workload, baseline: str, listed: list[str]) -> Work
     named = {*listed, *(gate.kernel for gate in workload.gates), *(gate.vs for gate in workload.gates)}
     kernels = dict.fromkeys([baseline, *(kernel for kernel in workload.kernels if kernel in named)])
     return workload.model_copy(update={"baseline": baseline, "kernels": tuple(kernels)})
+
+
+def _with_peers(workload: Workload, keys: WorkloadKeys, specs: Mapping[str, KernelSpec]) -> Workload:
+    """Gives each `vs: best` the workload's peers that multiply in as many bits as the gate's kernel."""
+    timed = {name: specs.get(name) or KernelSpec(name=name, use=name) for name in workload.kernels}
+    gates = []
+    for gate, typed in zip(workload.gates, keys.gates, strict=True):
+        if gate.vs == BEST and BEST not in timed:
+            alike = [name for name, spec in timed.items() if spec.is_8_bit == timed[gate.kernel].is_8_bit]
+            if not (peers := tuple(name for name in alike if timed[name].is_peer and name != gate.kernel)):
+                raise typed.at("vs").error(f"workload {workload.name!r} times no peer of {gate.kernel!r}'s precision")
+            gate = gate.model_copy(update={"peers": peers})
+        gates.append(gate)
+    return workload.model_copy(update={"gates": tuple(gates)})
+
+
+def _rival(typed: KernelName, workload: Workload, known: Collection[str]) -> str:
+    """A suite's own kernel of that name comes before the meaning of `best`."""
+    is_best = typed[0].lower() == BEST and not {typed[0], BEST} & set(known)
+    return BEST if is_best else _timed_kernel(typed, workload, known)
 
 
 def _timed_kernel(typed: KernelName, workload: Workload, known: Collection[str]) -> str:
@@ -136,7 +162,7 @@ def _gate(keys: GateKeys, workload: Workload, known: Collection[str]) -> Gate:
         metric=keys.metric,
         min=keys.min,
         max=keys.max,
-        vs=_timed_kernel(keys.vs, workload, known) if keys.vs else None,
+        vs=_rival(keys.vs, workload, known) if keys.vs else None,
         over=keys.over,
         where=_filter(keys.where, "this gate", workload) if keys.where else {},
     )
@@ -144,6 +170,8 @@ def _gate(keys: GateKeys, workload: Workload, known: Collection[str]) -> Gate:
         raise keys.node.error("a gate needs `min` or `max`")
     if gate.min is not None and gate.max is not None and gate.min > gate.max:
         raise keys.at("min").error(f"min {gate.min:g} is above max {gate.max:g}, so this gate can never hold")
+    if gate.over == "time" and gate.metric not in SPEEDUP_METRICS:
+        raise keys.at("over").error("`over: time` weights speedups, so it needs `metric: speedup`")
     if gate.vs == gate.kernel:
         raise keys.at("vs").error(f"this gate compares {gate.kernel!r} with itself")
     return gate

@@ -1,13 +1,14 @@
 """A case: one attention problem, on which every kernel of its workload is measured."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from fabench.catalogue import OPS, Operation
-from fabench.catalogue.ops import ATTENTION_OPS
+from fabench.catalogue.ops import ATTENTION_OPS, Bound
 from fabench.suite import document, scalars
 from fabench.suite.readers import OR_NONE, Boolean, Keys, Natural, Positive, Reader, choice, number, scalar
 
@@ -18,9 +19,14 @@ else:
     Op, _AnyOp = Literal[ATTENTION_OPS], Literal[tuple(OPS)]
 Dtype = Literal["fp16", "bf16"]
 L2 = Literal["cold", "warm"]
+KvLayout = Literal["separate", "interleaved"]
 
 DEFAULT_OUTLIER_SHARE = 0.001
+STEP_PAGE_SIZE = 16
 FILE_PREFIX = "file:"
+_E4M3_ALIASES = dict.fromkeys(("fp8", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"), "e4m3")
+_MOST_SPELT_GROUPS = 4
+_COMPUTE_BOUND_ROWS = 128  # of queries for each key that is read
 DTYPE_ALIASES = {
     **dict.fromkeys(("float16", "half", "f16", "torch.float16", "torch.half"), "fp16"),
     **dict.fromkeys(("bfloat16", "torch.bfloat16"), "bf16"),
@@ -34,6 +40,14 @@ class Frozen(BaseModel):
     """Immutable. Fields that a later version stored are ignored, so that new columns keep the format's version."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Requests(NamedTuple):
+    """So many requests of a step that have the same lengths. `kv_len` counts the step's own tokens."""
+
+    q_len: int
+    kv_len: int
+    number: int = 1
 
 
 class _InputFile(Keys, title="`inputs`"):
@@ -62,7 +76,7 @@ class Case(Frozen):
     workload: str
     op: Annotated[_AnyOp, choice(ATTENTION_OPS)] = Field(default="prefill", description="The operation.")
     batch: Positive = Field(default=1, description="Sequences in the batch.")
-    q_len: Positive = Field(description="Queries per sequence. Default: kv_len in prefill, 1 in decode.")
+    q_len: Positive = Field(description="Queries per sequence. Default: kv_len in prefill, 1 over a cache.")
     kv_len: Positive = Field(description="Keys per sequence.")
     heads: Positive = Field(default=32, description="Query heads.")
     kv_heads: Positive = Field(default=1, description="Key and value heads; must divide heads.")
@@ -79,7 +93,7 @@ class Case(Frozen):
         default=0.0, description="Bound on the scores, by tanh; 0 is none."
     )
     page_size: Annotated[Positive | None, OR_NONE] = Field(
-        default=None, description="Decode: tokens per page of a paged cache. Default: contiguous."
+        default=None, description=f"Tokens per page of a cache. Default: contiguous; {STEP_PAGE_SIZE} in a step."
     )
     ragged: Boolean = Field(default=False, description="Unequal lengths, the longest as given; in prefill, packed.")
     # Set exactly when inputs is `outliers`.
@@ -91,14 +105,27 @@ class Case(Frozen):
         default="cold", description="Whether the inputs may stay in the L2 between calls."
     )
     model: str | None = None  # only `fabench model` makes such cases; their `inputs` is a text, if a file
+    sinks: Boolean = Field(default=False, description="Whether each head has a logit that joins its softmax's sum.")
+    attention_chunk: Natural = Field(default=0, description="A query sees only its own chunk of keys; 0 is none.")
+    kv_dtype: Annotated[Literal["e4m3"] | None, choice(("e4m3",), _E4M3_ALIASES), OR_NONE] = Field(
+        default=None, description="Type of a cache, which then has descales. Default: the case's dtype."
+    )
+    kv_layout: Annotated[KvLayout, choice(get_args(KvLayout))] = Field(
+        default="separate", description="Whether a cache's K and V are two tensors, or halves of one as in vLLM."
+    )
+    requests: tuple[Requests, ...] = ()  # of a step; batch is then their number, and the lengths their longest
+    weight: float | None = None  # how many calls the case stands for, among those of a trace or a model's layers
 
     @cached_property
     def case_id(self) -> str:
         """Unique within a suite, such as `prefill/seq_len=16K,kv_heads=8,causal=true`. Not safe as a file name."""
-        keys = self.model_dump(exclude_defaults=True, exclude={"workload"})
+        keys = self.model_dump(exclude_defaults=True, exclude={"workload", "weight"})
         if self.outlier_share == DEFAULT_OUTLIER_SHARE:
             del keys["outlier_share"]
-        if self.operation.cached:
+        if self.requests:
+            keys = {key: value for key, value in keys.items() if key not in ("batch", "q_len", "kv_len")}
+            keys["requests"] = self.requests
+        elif self.operation.cached:
             if self.q_len == 1:
                 del keys["q_len"]
         elif self.q_len == self.kv_len:
@@ -112,6 +139,16 @@ class Case(Frozen):
     @property
     def operation(self) -> Operation:
         return OPS[self.op]
+
+    @property
+    def bound(self) -> Bound | None:
+        """What limits a good kernel. In a step that depends on the mix."""
+        if not self.operation.mixed:
+            return self.operation.bound
+        groups = self.requests or [Requests(self.q_len, self.kv_len)]
+        pairs = sum(number * q_len * (kv_len - (q_len - 1) / 2) for q_len, kv_len, number in groups)
+        rows = self.heads // self.kv_heads * pairs / sum(number * kv_len for _, kv_len, number in groups)
+        return "compute" if rows > _COMPUTE_BOUND_ROWS else "memory"
 
     @property
     def seq_len(self) -> int:
@@ -134,15 +171,33 @@ class Case(Frozen):
 
 
 CASE_KEYS = tuple(Case.model_fields)
-_LENGTH_KEYS = ("seq_len", "q_len", "kv_len", "window")
+_LENGTH_KEYS = ("seq_len", "q_len", "kv_len", "window", "attention_chunk")
 
 
 def format_length(tokens: int) -> str:
     return f"{tokens // 1024}K" if tokens and tokens % 1024 == 0 else str(tokens)
 
 
+def format_requests(requests: Sequence[Requests]) -> str:
+    """Such as `2K:16K+64x1:4K`: a chunk of 2K queries over 16K keys, and 64 single tokens over 4K each."""
+    return "+".join(
+        f"{number}x" * (number > 1) + f"{format_length(q)}:{format_length(kv)}" for q, kv, number in requests
+    )
+
+
+def _abridged(requests: Sequence[Requests]) -> str:
+    """A long list as its largest request, the number of the others, and a checksum."""
+    if len(requests) <= _MOST_SPELT_GROUPS:
+        return format_requests(requests)
+    largest = max(requests, key=lambda each: each.q_len * each.kv_len)
+    others = sum(each.number for each in requests) - largest.number
+    return f"{format_requests([largest])}+{others}-more-{zlib.crc32(format_requests(requests).encode()):08x}"
+
+
 def format_value(key: str, value: object) -> str:
     """A case key's value as a suite spells it."""
+    if isinstance(value, tuple):
+        return _abridged(value)
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):

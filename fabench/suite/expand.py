@@ -2,43 +2,111 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from fabench.catalogue import OPS
-from fabench.suite.case import DEFAULT_OUTLIER_SHARE, Case
-from fabench.suite.grammar import AXES, Axes, Defaults, WorkloadKeys
+from fabench.inputs.configs import LayerShape, read_config
+from fabench.inputs.schedule import Step, draw_steps
+from fabench.inputs.traces import read_trace
+from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests
+from fabench.suite.grammar import (
+    AXES,
+    TRACE_DEFAULTS,
+    TRACE_LIMITS,
+    CaseKeys,
+    Defaults,
+    RequestKeys,
+    WorkloadKeys,
+)
 
-# Keys that mean something on some cases only, with the key and value that those have.
-_CONDITIONAL_KEYS = {"page_size": ("op", "decode"), "outlier_share": ("inputs", "outliers")}
+MAX_REQUESTS = 65_536
+
+_Values = dict[str, Any]
+_ORDER = [*(key for key in CaseKeys.model_fields if key not in AXES and key != "node"), *AXES]
+# The ways to give a case's lengths. A stronger mapping that uses one sets the others aside.
+_LENGTH_WAYS = (("requests",), ("trace",), ("kv_len", "q_len", "batch", "ragged"))
+_CACHE = ("`op: decode` or `op: step`", lambda keys: OPS[keys.get("op", "prefill")].cached)
+# Keys that mean something on some cases only, with what those have and its test.
+_CONDITIONAL_KEYS: dict[str, tuple[str, Callable[[_Values], bool]]] = {
+    **dict.fromkeys(("page_size", "kv_dtype", "kv_layout"), _CACHE),
+    **dict.fromkeys(TRACE_DEFAULTS, ("`trace`", lambda keys: "trace" in keys)),
+    "outlier_share": ("`inputs: outliers`", lambda keys: keys.get("inputs") == "outliers"),
+}
 
 
-def count_cases(defaults: Defaults | None, workload: WorkloadKeys) -> int:
-    return sum(math.prod(map(len, _axes(layers).values())) for layers in _points(defaults, workload))
-
-
-def expand_cases(name: str, defaults: Defaults | None, workload: WorkloadKeys) -> tuple[Case, ...]:
-    cases: dict[Case, None] = {}
+def count_cases(defaults: Defaults | None, workload: WorkloadKeys, home: Path) -> int:
+    """At most; no trace is read."""
+    total = 0
     for layers in _points(defaults, workload):
         axes = _axes(layers)
-        if "kv_len" not in axes:
-            raise layers[-1].node.error(f"workload {name!r} needs `seq_len` or `kv_len`")
+        sizes = {key: len(values) for key, values in axes.items()}
+        if "trace" in axes:
+            sizes["steps"] = sum(axes.get("steps", [TRACE_DEFAULTS["steps"]]))
+        if "config" in axes:
+            sizes["config"] = sum(len(read_config(_path(home, name))) for name in axes["config"])
+        total += math.prod(sizes.values())
+    return total
+
+
+def expand_cases(name: str, defaults: Defaults | None, workload: WorkloadKeys, home: Path) -> tuple[Case, ...]:
+    """`home` is the folder from which the suite names its files."""
+    files, cases, used = _Files(home), dict[Case, Case](), set[str]()
+    for layers in _points(defaults, workload):
+        axes = _axes(layers)
+        if not axes.keys() & {"kv_len", "requests", "trace"}:
+            raise layers[-1].node.error(f"workload {name!r} needs `seq_len` or `kv_len`; a step may have `requests`")
         for values in itertools.product(*axes.values()):
-            case = _case(name, dict(zip(axes, values, strict=True)))
-            if case.heads % case.kv_heads:
-                source = next(layer for layer in reversed(layers) if "kv_heads" in layer.given())
-                raise source.at("kv_heads").error(f"kv_heads {case.kv_heads} does not divide heads {case.heads}")
-            cases[case] = None
-    for key, (other, value) in _CONDITIONAL_KEYS.items():
-        sources = [layer for layer in (workload, *(workload.cases or ())) if any(getattr(layer, key) or ())]
-        if sources and all(getattr(case, key) is None for case in cases):
-            raise sources[0].at(key).error(f"{key} has no effect: it needs `{other}: {value}`")
-    return tuple(cases)
+            keys = dict(zip(axes, values, strict=True))
+            idle = {key for key, (_, applies) in _CONDITIONAL_KEYS.items() if not applies(keys)}
+            used |= _CONDITIONAL_KEYS.keys() - idle
+            for case, weight in files.cases(name, {key: keys[key] for key in keys.keys() - idle}, layers).items():
+                cases.setdefault(case, case.model_copy(update={"weight": float(f"{weight:.6g}")}) if weight else case)
+    for key in _CONDITIONAL_KEYS.keys() - used:
+        for layer in (workload, *(workload.cases or ())):
+            if any(value and value != "separate" for value in getattr(layer, key) or ()):
+                raise layer.at(key).error(f"{key} has no effect: it needs {_CONDITIONAL_KEYS[key][0]}")
+    return tuple(cases.values())
 
 
-def _points(defaults: Defaults | None, workload: WorkloadKeys) -> Iterator[list[Axes]]:
+class _Files:
+    """Reads each config and trace of a workload once."""
+
+    def __init__(self, home: Path) -> None:
+        self._shapes = cache(lambda name: read_config(_path(home, name)))
+        trace = cache(lambda name: read_trace(_path(home, name)))
+        self._steps = cache(lambda name, *settings: draw_steps(trace(name), *settings))
+
+    def cases(self, workload: str, keys: _Values, layers: list[CaseKeys]) -> dict[Case, float]:
+        """Those that one value of each key stands for, with their weights; 0 where there is just the one."""
+        shapes: list[tuple[_Values, float]] = [({}, 1)]
+        steps: list[tuple[_Values, float]] = [({}, 1)]
+        if "config" in keys:
+            shapes = [(shape._asdict(), count) for shape, count in self._shapes(keys.pop("config")).items()]
+        for key in keys.keys() & {"requests", "trace"}:
+            if not OPS[keys.get("op", "prefill")].mixed:
+                raise _source(layers, key).error(f"{key} has no effect: it needs `op: step`")
+        if "requests" in keys:
+            steps = [(_lengths(_typed(keys.pop("requests"))), 1)]
+        if is_traced := "trace" in keys:
+            settings = {key: keys.pop(key, default) for key, default in TRACE_DEFAULTS.items()}
+            for key, most in TRACE_LIMITS.items():
+                if settings[key] > most:
+                    raise _source(layers, key).error(f"{key}: expected at most {most:,}")
+            drawn = self._steps(keys.pop("trace"), *settings.values(), keys.get("input_seed", 0))
+            steps = [(_lengths(_grouped(step)), weight) for step, weight in drawn.items()]
+        weights = Counter[Case]()
+        for (shape, count), (lengths, weight) in itertools.product(shapes, steps):
+            weights[_checked(_case(workload, shape | keys | lengths), layers)] += count * weight  # type: ignore[assignment]
+        return dict(weights) if is_traced or len(weights) > 1 else dict.fromkeys(weights, 0)
+
+
+def _points(defaults: Defaults | None, workload: WorkloadKeys) -> Iterator[list[CaseKeys]]:
     """For each entry of `cases`, the mappings that set its keys, weakest first."""
-    shared: list[Axes] = [workload] if defaults is None else [defaults, workload]
+    shared: list[CaseKeys] = [workload] if defaults is None else [defaults, workload]
     if workload.cases is None:
         yield shared
     elif not workload.cases:
@@ -47,23 +115,70 @@ def _points(defaults: Defaults | None, workload: WorkloadKeys) -> Iterator[list[
         yield [*shared, point]
 
 
-def _axes(layers: list[Axes]) -> dict[str, list[Any]]:
+def _axes(layers: list[CaseKeys]) -> dict[str, list[Any]]:
     axes: dict[str, list[Any]] = {}
     for layer in layers:
-        own = {key: values for key, values in layer.given().items() if key in AXES}
+        own = {key: values for key, values in layer.given().items() if key in _ORDER}
         if "seq_len" in own:
             if "kv_len" in own:
                 raise layer.at("kv_len").error("give `seq_len` or `kv_len`, not both")
             own["kv_len"] = own.pop("seq_len")
-        axes |= own
+        ways = [way for way in _LENGTH_WAYS if own.keys() & set(way)]
+        if len(ways) > 1:
+            raise layer.at(ways[0][0]).error(f"{ways[0][0]} gives the lengths, so leave out {', '.join(ways[1])}")
+        replaced = {key for way in _LENGTH_WAYS if ways and way not in ways for key in way}
+        replaced |= set(LayerShape._fields if "config" in own else ())
+        axes = {key: values for key, values in axes.items() if key not in replaced} | own
     # The order of the keys in the file does not change the order of the cases. The length varies fastest.
-    return {key: axes[key] for key in sorted(axes, key=lambda key: (key == "kv_len", list(AXES).index(key)))}
+    return {key: axes[key] for key in sorted(axes, key=lambda key: (key in ("kv_len", "requests"), _ORDER.index(key)))}
 
 
-def _case(workload: str, keys: dict[str, Any]) -> Case:
-    keys.setdefault("q_len", OPS[keys.get("op", "prefill")].usual_q_len(keys["kv_len"]))
-    keys.setdefault("outlier_share", DEFAULT_OUTLIER_SHARE)
-    for key, (other, value) in _CONDITIONAL_KEYS.items():
-        if keys.get(other) != value:
-            keys.pop(key, None)
+def _case(workload: str, keys: _Values) -> Case:
+    operation = OPS[keys.get("op", "prefill")]
+    keys.setdefault("q_len", operation.usual_q_len(keys["kv_len"]))
+    if keys.get("inputs") == "outliers":
+        keys.setdefault("outlier_share", DEFAULT_OUTLIER_SHARE)
+    if operation.mixed:
+        keys = {"causal": True} | keys | {"page_size": keys.get("page_size") or STEP_PAGE_SIZE}
     return Case(workload=workload, **keys)
+
+
+def _checked(case: Case, layers: list[CaseKeys]) -> Case:
+    if case.heads % case.kv_heads:
+        raise _source(layers, "kv_heads", "heads").error(f"kv_heads {case.kv_heads} does not divide heads {case.heads}")
+    if case.operation.mixed and case.q_len > case.kv_len:
+        raise _source(layers, "q_len").error(_too_few_keys(case.q_len, case.kv_len))
+    if case.operation.mixed and case.batch > MAX_REQUESTS:
+        raise _source(layers, "batch" if not case.requests else "requests").error(
+            f"a step may have at most {MAX_REQUESTS:,} requests"
+        )
+    return case
+
+
+def _source(layers: list[CaseKeys], *keys: str) -> Any:
+    """The node of the first of `keys` that some mapping sets."""
+    return next(layer.at(key) for key in keys for layer in reversed(layers) if key in layer.given())
+
+
+def _typed(requests: Sequence[RequestKeys]) -> list[Requests]:
+    for each in requests:
+        if each.q_len > each.kv_len:
+            raise each.at("q_len").error(_too_few_keys(each.q_len, each.kv_len))
+    return [Requests(each.q_len, each.kv_len, each.count) for each in requests]
+
+
+def _too_few_keys(q_len: int, kv_len: int) -> str:
+    return f"q_len {q_len} is more than kv_len {kv_len}, which counts the step's own tokens too"
+
+
+def _grouped(step: Step) -> list[Requests]:
+    return [Requests(*lengths, len(list(same))) for lengths, same in itertools.groupby(step)]
+
+
+def _lengths(requests: Sequence[Requests]) -> _Values:
+    q_lens, kv_lens, numbers = zip(*requests, strict=True)
+    return {"requests": tuple(requests), "batch": sum(numbers), "q_len": max(q_lens), "kv_len": max(kv_lens)}
+
+
+def _path(home: Path, typed: str) -> Path:
+    return home / Path(typed).expanduser()

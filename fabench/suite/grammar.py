@@ -8,9 +8,10 @@ from pydantic import BaseModel, Field, ValidationInfo, WithJsonSchema, create_mo
 from pydantic.json_schema import GenerateJsonSchema
 
 from fabench.catalogue import FIGURES
+from fabench.inputs.schedule import MAX_STEPS
 from fabench.suite import scalars
 from fabench.suite.case import DTYPE_ALIASES, Case, format_value
-from fabench.suite.document import Mapping, Node
+from fabench.suite.document import Mapping, Node, Sequence
 from fabench.suite.model import Over, Precision, Suite
 from fabench.suite.names import BUILTIN_KERNELS, METRICS, SPEEDUP_METRICS
 from fabench.suite.readers import (
@@ -29,6 +30,7 @@ from fabench.suite.readers import (
     Reader,
     choice,
     number,
+    scalar,
 )
 
 
@@ -91,10 +93,48 @@ class KernelKeys(Keys, title="a kernel"):
     )
 
 
-class Defaults(Axes, title="`defaults`"): ...
+class RequestKeys(Keys, title="a request"):
+    q_len: Positive = Field(1, description="Its tokens in this step.")
+    kv_len: Positive = Field(description="Its keys, those tokens included.")
+    count: Positive = Field(1, description="How many such requests follow each other.")
 
 
-class Point(Axes, title="a case"): ...
+def _read_steps(node: Node, key: str) -> list[list[Node]]:
+    """A list of requests is one step, and a list of such lists is several."""
+    items = node.items if isinstance(node, Sequence) else [node]
+    steps = [item.items for item in items if isinstance(item, Sequence)]
+    steps = steps if items and len(steps) == len(items) else [items]
+    if not all(steps):
+        raise node.error(f"{key}: the list is empty")
+    return steps
+
+
+def _steps_spellings(steps: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [steps["items"]["items"], steps["items"], steps]}
+
+
+FilePath = Annotated[str, scalar(scalars.path, {"type": "string"})]
+TRACE_DEFAULTS = {"steps": 16, "token_budget": 8192, "max_requests": 64}
+TRACE_LIMITS = {"steps": MAX_STEPS, "max_requests": 1024}
+
+
+class CaseKeys(Axes):
+    """With the keys that stand for several of a case's own, and so cannot filter cases."""
+
+    requests: Annotated[list[list[RequestKeys]], Reader(_read_steps, _steps_spellings)] | None = Field(
+        None, description="The requests of a step, in their order."
+    )
+    config: OneOrMore[FilePath] | None = Field(None, description="A model's config.json or its folder, for the shapes.")
+    trace: OneOrMore[FilePath] | None = Field(None, description="A request trace to draw steps from.")
+    steps: OneOrMore[Positive] | None = Field(None, description="How many to draw from the trace. Default: 16.")
+    token_budget: OneOrMore[Positive] | None = Field(None, description="Most tokens in a trace's step. Default: 8K.")
+    max_requests: OneOrMore[Positive] | None = Field(None, description="Most requests in a trace's step. Default: 64.")
+
+
+class Defaults(CaseKeys, title="`defaults`"): ...
+
+
+class Point(CaseKeys, title="a case"): ...
 
 
 class Where(Axes, title="`where`"): ...
@@ -107,10 +147,14 @@ class ProfileKeys(Axes, title="`profile`"):
 class GateKeys(Keys, title="a gate"):
     kernel: KernelName
     metric: Annotated[str, choice(METRICS)]
-    vs: KernelName | None = Field(None, description="Judge how many times better the kernel is than this one.")
+    vs: KernelName | None = Field(
+        None, description="Judge how many times better the kernel is than this one, or than the `best` peer."
+    )
     min: Annotated[float, WithJsonSchema(NUMBER_SPELLINGS)] | None = None
     max: Annotated[float, WithJsonSchema(NUMBER_SPELLINGS)] | None = None
-    over: Annotated[Over, choice(get_args(Over))] = Field("each", description="Judge each case, or an average.")
+    over: Annotated[Over, choice(get_args(Over))] = Field(
+        "each", description="Judge each case, an average, or their total time."
+    )
     where: Where | None = Field(None, description="Only the cases that have these values.")
 
     @field_validator("min", "max", mode="before")
@@ -129,7 +173,7 @@ def _read_profile(node: Node, key: str) -> Node | None:
     return Mapping(node.file, node.line) if node.read(key, scalars.boolean) else None
 
 
-class WorkloadKeys(Axes, title="a workload"):
+class WorkloadKeys(CaseKeys, title="a workload"):
     name: Name | None = Field(None, description="Unique in the suite. Default: its op.")
     baseline: KernelName | None = Field(None, description="Default: the suite's.")
     kernels: OneOrMore[KernelName] = Field(description="What to time beside the baseline.")
@@ -163,8 +207,8 @@ class _FileSchema(GenerateJsonSchema):
 
 def json_schema() -> str:
     schema = SuiteKeys.model_json_schema(schema_generator=_FileSchema)
-    for properties in [model["properties"] for model in schema["$defs"].values()]:
-        for key in properties.keys() & AXES:  # five models have them, and one copy is enough
+    for properties in [model["properties"] for name, model in schema["$defs"].items() if name != "RequestKeys"]:
+        for key in properties.keys() & CaseKeys.model_fields:  # up to five models have them, and one copy is enough
             schema["$defs"][key], properties[key] = properties[key], {"$ref": f"#/$defs/{key}"}
     return json.dumps(
         {"$schema": _FileSchema.schema_dialect, **schema, "title": "fabench suite"}, indent=1, sort_keys=True

@@ -11,7 +11,7 @@ from fabench.suite.case import Case, Filter, Frozen, format_value
 from fabench.suite.readers import OR_NONE, choice, number
 
 Precision = Literal["fp16", "bf16", "fp8"]
-Over = Literal["each", "geomean", "mean"]
+Over = Literal["each", "geomean", "mean", "time"]
 Pacing = Literal["sustained", "alternating"]
 Requirement = Literal["sm90", "cuda"]
 Seconds = Annotated[float, number("a number of seconds above 0 and at most a week", lambda s: 0 < s <= 7 * 24 * 3600)]
@@ -36,6 +36,10 @@ class KernelSpec(Frozen):
         return self.use in KERNELS and KERNELS[self.use].own
 
     @property
+    def is_8_bit(self) -> bool:
+        return KERNELS[self.use].eight_bit if self.use in KERNELS else self.precision == "fp8"
+
+    @property
     def is_peer(self) -> bool:
         """Whether it is somebody else's code, which no change of the user's can touch."""
         return self.use in KERNELS and not self.is_own
@@ -46,6 +50,7 @@ class Gate(Frozen):
 
     With `vs`, the figure is how many times better `kernel` is than `vs` on the same case: the paired speedup, or
     the ratio of the two figures in the direction that `METRICS` gives. `over` then averages those ratios.
+    `time` weights each speedup by the time that `kernel` spends on the case, which gives the ratio of the totals.
     """
 
     kernel: str
@@ -55,6 +60,12 @@ class Gate(Frozen):
     vs: str | None = None
     over: Over = "each"
     where: Filter = {}
+    peers: tuple[str, ...] = ()  # for `vs: best`, those of which the fastest counts on each case
+
+    @property
+    def rivals(self) -> tuple[str, ...]:
+        """The kernels that `vs` can stand for."""
+        return self.peers or ((self.vs,) if self.vs else ())
 
     def describe(self) -> str:
         """Such as `fused-fp8 geomean speedup vs fa3-fp8 >= 1.2 where seq_len=16K|128K`."""
@@ -62,7 +73,7 @@ class Gate(Frozen):
         where = [f"{key}=" + "|".join(format_value(key, v) for v in values) for key, values in self.where.items()]
         words = [
             self.kernel,
-            self.over if self.over != "each" else "",
+            {"each": "", "time": "time-weighted"}.get(self.over, self.over),
             self.metric,
             f"{'vs' if self.metric.startswith('speedup') else 'times better than'} {self.vs}" if self.vs else "",
             " and ".join(bounds),

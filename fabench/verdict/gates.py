@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 from fabench.catalogue import FIGURES
 from fabench.results import Estimate, Record, Run, average, median
 from fabench.suite import METRICS, PROFILE_METRICS, SPEEDUP_METRICS, Case, Gate, Workload
+from fabench.verdict.totals import time_weighted
 from fabench.verdict.wording import CROSSES_MARK, count, crosses_precisions, four_digits, status_of
 
 Outcome = Literal["passed", "failed", "skipped"]
@@ -23,6 +25,8 @@ class Reading:
     estimate: Estimate | None = None
     reason: str | None = None
     crosses_precisions: bool = False
+    latency_us: float | None = None  # of the gate's kernel
+    best: str | None = None  # the peer that `vs: best` stood for
 
 
 @dataclass(frozen=True)
@@ -68,15 +72,23 @@ def judge_gate(run: Run, workload: Workload, gate: Gate) -> GateResult:
     if skipped and (gate.over != "each" or not estimates):
         return result("skipped", f"{_share(skipped, readings)} {skipped[0].reason}")
     if gate.over != "each":
-        mean = average(estimates, geometric=gate.over == "geomean")
-        detail = f"{gate.over} of {count(len(readings), 'case')}"
+        if gate.over == "time":
+            mean = time_weighted(
+                [(each.case, each.latency_us or 0, each.estimate) for each in readings if each.estimate]
+            )
+        else:
+            mean = average(estimates, geometric=gate.over == "geomean")
+        detail = f"{'total time' if gate.over == 'time' else gate.over} of {count(len(readings), 'case')}"
+        if bests := Counter(reading.best for reading in readings if reading.best):
+            detail += "; best: " + ", ".join(f"{peer} on {cases}" for peer, cases in bests.most_common())
         return result(_outcome(gate, mean), detail, mean, _is_close(gate, mean))
 
     worst = _worst(gate, readings)
     assert worst is not None
     failed = [reading for reading in readings if reading.outcome == "failed"]
     detail = f"fails on {_share(failed, readings)}; worst" if failed else f"worst of {count(len(estimates), 'case')}"
-    detail += f": {worst.case.case_id}" + (f"; {len(skipped)} skipped" if skipped else "")
+    detail += f": {worst.case.case_id}" + (f"; best: {worst.best}" if worst.best else "")
+    detail += f"; {len(skipped)} skipped" if skipped else ""
     # A failure is close only if every failing case is: one clear miss settles it.
     deciding = [_is_close(gate, reading.estimate) for reading in failed or readings if reading.estimate]
     return result(worst.outcome, detail, worst.estimate, all(deciding) if failed else any(deciding))
@@ -85,7 +97,8 @@ def judge_gate(run: Run, workload: Workload, gate: Gate) -> GateResult:
 def _read(run: Run, gate: Gate, case: Case) -> Reading:
     if run.left_out(case):
         return Reading(case, "skipped", reason="left out by --only or --shard")
-    names = (gate.kernel, gate.vs) if gate.vs else (gate.kernel,)
+    best = _best_peer(run, gate, case) if gate.peers else None
+    names = (gate.kernel, best or gate.vs) if gate.vs else (gate.kernel,)
     records = [record for name in names if (record := run.record(case.case_id, name))]
     if gate.metric in PROFILE_METRICS and any(record.profile_status == "skipped" for record in records):
         return Reading(case, "skipped", reason="left out of profiling")
@@ -102,7 +115,19 @@ def _read(run: Run, gate: Gate, case: Case) -> Reading:
     estimate = _estimate(gate, *records)
     if estimate is None or math.isnan(estimate.value):
         return Reading(case, "failed", reason=f"{gate.kernel} has no {gate.metric}")
-    return Reading(case, _outcome(gate, estimate), estimate, None, crosses_precisions(records[0], records[-1]))
+    crosses = crosses_precisions(records[0], records[-1])
+    return Reading(case, _outcome(gate, estimate), estimate, None, crosses, records[0].latency_us, best)
+
+
+def _best_peer(run: Run, gate: Gate, case: Case) -> str:
+    """The fastest. One that is missing or failed might have been faster, so it comes first, and fails the gate."""
+
+    def rank(peer: str) -> float:
+        if (record := run.record(case.case_id, peer)) is None:
+            return 0
+        return math.inf if record.status == "unsupported" else record.latency_us or 0
+
+    return min(gate.peers, key=rank)
 
 
 def _flaw(record: Record | None, metric: str) -> str | None:

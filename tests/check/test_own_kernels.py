@@ -20,17 +20,25 @@ KINDS = {
     for kind, cases in groupby(edge_cases(base, full=ON_GPU, on_gpu=ON_GPU), lambda case: case.kind)
     if ON_GPU or kind not in ("long", "repeated calls")
 }
+# The interpreter is slow, so without a GPU a step takes only what decode does not have.
+STEP_KINDS = ("mixes", "padded requests", "rows of no request", "a new mix", "e4m3 cache", "interleaved cache")
+PAIRS = [
+    (kind, kernel)
+    for kind in KINDS
+    for kernel in ("fused", "fused-fp8")
+    if ON_GPU or not kind.startswith("step") or kind.removeprefix("step-") in STEP_KINDS[: 1 if "8" in kernel else None]
+]
+NOT_IN_FP8 = ("backward", "decode-large values", "decode-interleaved cache", "decode-e4m3 cache")
 
 
-@pytest.mark.parametrize("kernel", ["fused", "fused-fp8"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "kernel"), PAIRS)
 def test_is_right(kind, kernel, device):
     cases = KINDS[kind] if ON_GPU else [KINDS[kind][len(KINDS[kind]) // 8]]
     contender = load_contender(
         NO_SUITE, kernel, torch.device(device, 0) if ON_GPU else torch.device(device), cases[0].op
     )
     with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None), torch.no_grad():
-        if kernel == "fused-fp8" and kind.startswith(("backward", "decode-large values")):
+        if kernel == "fused-fp8" and kind.startswith(NOT_IN_FP8):
             with pytest.raises(Unsupported):
                 probe(contender, cases[0], seed=0)
             return

@@ -39,6 +39,14 @@ def test_16_bit_and_fp8_kernels_are_right_and_the_fp8_error_has_two_parts(keys, 
     assert fp8.kernel_error < fp8.rel_error
 
 
+def test_a_step_runs_in_16_bits_and_with_fp8():
+    records = measured("op: step, requests: [{kv_len: 20}, {q_len: 3, kv_len: 9}]", ["fused", "fused-fp8"])
+    assert [(each.status, each.precision, each.preparation) for each in records.values()] == [
+        ("ok", "fp16", None),
+        ("ok", "fp8", "included"),
+    ]
+
+
 def test_an_fp8_cache_is_credited_with_its_own_bytes():
     record = measured("op: decode, kv_len: 64", ["fused-fp8"])["fused-fp8"]
     assert record.effective_gbps * record.latency_us * 1e3 == pytest.approx(2 * 64 * 32 + 2 * 2 * 32 * 2)

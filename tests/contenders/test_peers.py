@@ -1,14 +1,17 @@
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
 from fabench.check.accuracy import TOLERANCES, Oracle, Standard
-from fabench.contenders import fa3, load_contender, sdpa
+from fabench.contenders import fa3, load_contender, sdpa, vllm_fa3
 from fabench.refusals import Unavailable, Unsupported
 from fabench.suite import KernelSpec
 from fused_mqa import reference
 from tests.contenders import fake_fa3
-from tests.inputs.cases import CPU, LAYOUTS, NO_SUITE, small_case, small_inputs
+from tests.inputs.cases import CPU, EXTRAS, LAYOUTS, NO_SUITE, small_case, small_inputs
 
 every_layout = pytest.mark.parametrize("keys", LAYOUTS.values(), ids=LAYOUTS)
 
@@ -35,6 +38,55 @@ def test_every_setting_of_a_peer_is_right(with_fa3, name, keys):
     assert {result.fault for result in results(load_contender(NO_SUITE, name, CPU), small_inputs(**keys))} == {None}
 
 
+@pytest.mark.parametrize("layout", LAYOUTS | EXTRAS)
+@pytest.mark.parametrize("name", ["vllm-fa3", "vllm-fa3-fp8"])
+def test_vllms_fa3_is_right_or_says_what_it_lacks(with_fa3, name, layout):
+    contender, inputs = load_contender(NO_SUITE, name, CPU), small_inputs(**(LAYOUTS | EXTRAS)[layout])
+    if layout == "chunked" or ("e4m3" in layout and name == "vllm-fa3"):
+        with pytest.raises(Unsupported, match=r"attention_chunk|as vllm-fa3-fp8 has them"):
+            results(contender, inputs)
+    else:
+        assert {result.fault for result in results(contender, inputs)} == {None}
+
+
+@pytest.mark.parametrize("keys", EXTRAS.values(), ids=EXTRAS)
+def test_sinks_and_e4m3_caches_reach_the_peers_that_have_them(with_fa3, keys):
+    inputs = small_inputs(**keys)
+    for name in ("reference", "fa3-fp8" if "kv_dtype" in keys else "fa3"):
+        assert {result.fault for result in results(load_contender(NO_SUITE, name, CPU), inputs)} == {None}
+    with pytest.raises(Unsupported, match=r"no sinks|no e4m3 cache"):
+        results(load_contender(NO_SUITE, "sdpa", CPU), inputs)
+
+
+def test_vllms_fa3_loads_without_importing_vllm(tmp_path, monkeypatch):
+    folder = tmp_path / "vllm" / "vllm_flash_attn"
+    folder.mkdir(parents=True)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").write_text("raise SystemExit")
+    (folder / "extension.py").write_text("")
+    (folder / "flash_attn_interface.py").write_text("from . import extension\nFA3_AVAILABLE = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    monkeypatch.setattr(vllm_fa3, "_PACKAGE", "fabench_test_vllm")
+    interface = vllm_fa3.import_vllm_fa3()
+    interface.FA3_AVAILABLE, interface.FA3_UNAVAILABLE_REASON = False, "no libcudart"
+    with pytest.raises(Unavailable, match=r"no libcudart.*pip install"):
+        vllm_fa3.import_vllm_fa3()
+
+
+@pytest.mark.parametrize(
+    ("keys", "splits"),
+    [
+        ({"q_len": 2048, "batch": 1}, {0, 1}),
+        ({"q_len": 1, "batch": 1}, {0, 1, 9, 17, 33}),
+        ({"q_len": 1, "batch": 64}, {0, 1}),
+    ],
+)
+def test_fa3_tries_splits_on_a_step_only_where_it_would_use_them(with_fa3, keys, splits):
+    case = small_case(op="step", page_size=16, seq_len=16384, heads=32, kv_heads=8, **keys)
+    assert {each["num_splits"] for each in load_contender(NO_SUITE, "fa3", CPU).candidates(case)} == splits
+
+
 @every_layout
 def test_fa3_fp8_errs_only_by_the_rounding_of_its_operands(with_fa3, keys):
     for result in results(load_contender(NO_SUITE, "fa3-fp8", CPU), small_inputs(**keys)):
@@ -42,12 +94,13 @@ def test_fa3_fp8_errs_only_by_the_rounding_of_its_operands(with_fa3, keys):
         assert result.errors["kernel_error"] < 0.005
 
 
-@pytest.mark.parametrize("layout", ["window", "packed", "paged"])
+@pytest.mark.parametrize("layout", ["window", "packed", "paged", "step"])
 def test_fa3_fp8_scales_each_sequence_and_kv_head_to_the_full_range(with_fa3, layout):
     inputs = small_inputs(**LAYOUTS[layout])
     operands = load_contender(NO_SUITE, "fa3-fp8", CPU).prepare(inputs)
-    for index in range(inputs.case.batch):
-        for x in operands.sequence(index):
+    codes = replace(operands, layout=inputs.layout)
+    for index, lengths in enumerate(inputs.lengths):
+        for x in codes.sequence(index)[: 1 if layout == "step" and lengths.kv % 16 else 3]:  # unused slots count too
             assert x.float().unflatten(2, (2, -1)).abs().amax((0, 1, 3, 4)).tolist() == [448, 448]
 
 
@@ -91,7 +144,7 @@ def test_a_missing_or_broken_fa3_says_how_to_install_it(monkeypatch, tmp_path):
         fa3.import_fa3()
 
 
-@pytest.mark.parametrize("name", ["fa3", "cudnn", "fa2"])
+@pytest.mark.parametrize("name", ["fa3", "vllm-fa3", "cudnn", "fa2"])
 def test_a_gpu_peer_is_unavailable_on_a_cpu_and_never_replaced(name):
     with pytest.raises(Unavailable, match="GPU"):
         load_contender(NO_SUITE, name, CPU)
@@ -115,8 +168,8 @@ def flash_attention_forward(q, k, v, q_starts, k_starts, max_q, max_k, dropout, 
 def test_fa2_is_right_or_declines_pages(monkeypatch, keys):
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_attention_forward)
     contender = sdpa.Fa2(KernelSpec(name="fa2", use="fa2"), torch.device("cuda"))
-    if "page_size" in keys:
-        with pytest.raises(Unsupported, match="paged"):
+    if keys.keys() & {"page_size", "attention_chunk"}:
+        with pytest.raises(Unsupported, match=r"paged|attention_chunk"):
             results(contender, small_inputs(**keys))
     else:
         assert {result.fault for result in results(contender, small_inputs(**keys))} == {None}

@@ -1,6 +1,7 @@
 """Attention as people write it, right and then with one mistake each. `fabench check` must tell them apart."""
 
 import itertools
+import math
 from functools import partial
 
 import torch
@@ -9,19 +10,24 @@ TILE = 64
 
 
 def tiled(q, k, v, causal, window_size=(-1, -1), softcap=0.0, softmax_scale=None, return_softmax_lse=False, **layout):
-    """Online softmax over padded tiles, for dense, packed, cached and paged inputs."""
+    """Online softmax over padded tiles, for dense, packed, cached and paged inputs, and for steps."""
     bug = layout.pop("bug", None)
     options = {"causal": causal, "window": window_size, "softcap": softcap, "scale": softmax_scale, "bug": bug}
+    options |= {"sinks": layout.pop("sinks", None), "chunk": layout.pop("attention_chunk", 0)}
+    if bug == "takes_k_and_v_for_two_tensors" and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
+        v = k
     if bug == "ignores_strides":
         q, k, v = (x.as_strided(x.shape, torch.empty(x.shape).stride()) for x in (q, k, v))
     results = [_sequence(*each, **options) for each in _sequences(q, k, v, bug, **layout)]
+    spare = q[..., 0, 0].numel() - sum(len(out) for out, _ in results)
+    results.append((q.new_zeros(spare, *q.shape[-2:]), q.new_zeros(spare, q.shape[-2])))
     out = torch.cat([out for out, _ in results]).view(q.shape).to(q.dtype)
     lse = torch.cat([lse for _, lse in results]).view(q.shape[:-1]).mT
     return (out, lse) if return_softmax_lse else out
 
 
-def _sequences(q, k, v, bug, cu_seqlens_q=None, cu_seqlens_k=None, cache_seqlens=None, page_table=None, **_):
-    if cu_seqlens_q is not None:
+def _sequences(q, k, v, bug, cu_seqlens_q=None, cu_seqlens_k=None, cache_seqlens=None, page_table=None, **more):
+    if cu_seqlens_k is not None:
         spans = (itertools.pairwise(offsets.tolist()) for offsets in (cu_seqlens_q, cu_seqlens_k))
         for (a, b), (c, d) in zip(*spans, strict=True):
             c = 0 if bug == "sees_earlier_sequences" else c
@@ -29,7 +35,15 @@ def _sequences(q, k, v, bug, cu_seqlens_q=None, cu_seqlens_k=None, cache_seqlens
         return
     if page_table is not None:
         pages = page_table.flatten().sort().values.view_as(page_table) if bug == "pages_in_order" else page_table
-        k, v = (x[pages.long()].flatten(1, 2) for x in (k, v))
+        slots = 1 << k.shape[1].bit_length() - 1 if bug == "pages_of_a_power_of_two" else None
+        k, v = (x.float()[pages.long(), :slots].flatten(1, 2) for x in (k, v))
+    if "k_descale" in more:
+        scales = [
+            more[name][:1] if bug == "first_sequences_scales" else more[name] for name in ("k_descale", "v_descale")
+        ]
+        k, v = (x.float() * scale[:, None, :, None] for x, scale in zip((k, v), scales, strict=True))
+    if cu_seqlens_q is not None:
+        q, cache_seqlens = _requests(q, cu_seqlens_q, cache_seqlens, bug)
     lengths = [k.shape[1]] * len(q) if cache_seqlens is None else cache_seqlens.tolist()
     lengths = {"ignores_lengths": [k.shape[1]] * len(q), "first_length_for_all": lengths[:1] * len(q)}.get(bug, lengths)
     for index, length in enumerate(lengths):
@@ -38,12 +52,27 @@ def _sequences(q, k, v, bug, cu_seqlens_q=None, cu_seqlens_k=None, cache_seqlens
         yield q[index], k[owner, :end], v[owner, :end], length
 
 
-def _sequence(q, k, v, length, *, causal, window, softcap, scale, bug):
+def _requests(q, offsets, lengths, bug):
+    if bug == "plans_once":
+        offsets, lengths = vars(offsets).setdefault("plan", (offsets.clone(), lengths.clone()))
+    rows = offsets.diff().tolist()
+    if bug == "last_request_takes_the_rest":
+        rows[-1] = len(q) - int(offsets[-2])
+    if bug == "single_tokens_come_first":
+        rows.sort(key=lambda count: count > 1)
+    if bug == "stops_at_a_padded_request" and 0 in rows:
+        rows = rows[: rows.index(0)] + [0] * (len(rows) - rows.index(0))
+    return q[: sum(rows)].split(rows), lengths
+
+
+def _sequence(q, k, v, length, *, causal, window, softcap, scale, sinks, chunk, bug):
     rows, heads, dim = q.shape
     group = heads // k.shape[1]
     owners = torch.arange(heads) % k.shape[1] if bug == "interleaves_groups" else torch.arange(heads) // group
     if bug == "groups_of_a_power_of_two":
         owners = (torch.arange(heads) >> group.bit_length() - 1).clamp(max=k.shape[1] - 1)
+    if bug == "groups_of_up_to_8":
+        q = q[:, torch.arange(heads) // group * group + torch.arange(heads) % group % 8]
     if bug == "bf16_through_fp16":
         v = v.half()
     if bug == "secretly_fp8":
@@ -61,6 +90,10 @@ def _sequence(q, k, v, length, *, causal, window, softcap, scale, bug):
         scores = _capped(q @ keys.mT * scale, softcap, bug)
         index = start + torch.arange(step, device=q.device)
         seen = _seen(index, position, end.get(bug, length), causal, window, bug)
+        if chunk:
+            origin = length - rows if bug == "chunks_count_from_the_first_query" else 0
+            same = (index - origin) // chunk == (position - origin) // chunk
+            seen = seen & (index > position - chunk if bug == "chunk_as_a_window" else same)
         scores = scores.masked_fill(~seen, -1e4 if bug == "finite_mask" else -torch.inf)
         new_top = top if bug == "no_maximum" else torch.maximum(top, scores.detach().amax(-1, keepdim=True))
         shift = new_top.nan_to_num(neginf=0)
@@ -68,6 +101,8 @@ def _sequence(q, k, v, length, *, causal, window, softcap, scale, bug):
         out, total, top = out * decay + weights @ values, total * decay + weights.sum(-1, keepdim=True), new_top
         if bug == "sums_in_16_bits":
             out = out.half().float()
+    if sinks is not None:
+        out, total, top = _with_sinks(out, total, top, sinks, length, bug)
     out = out / (total if bug == "nan_without_keys" else total.masked_fill(total == 0, 1))
     lse = (top + total.log())[..., 0].T.detach()
     lse = {
@@ -75,7 +110,20 @@ def _sequence(q, k, v, length, *, causal, window, softcap, scale, bug):
         "lse_in_base_2": lse * 1.442695,
         "lse_without_maximum": total.log()[..., 0].T,
     }.get(bug, lse)
+    if bug == "lse_without_the_sink" and sinks is not None:
+        lse = lse + torch.log1p(-(sinks - lse).exp())
     return out.transpose(0, 1), lse
+
+
+def _with_sinks(out, total, top, sinks, length, bug):
+    sinks = {
+        "first_heads_sink_for_all": sinks[:1],
+        "sink_in_every_split": sinks + math.log(max(1, length // 1024)),
+        "halves_the_sinks_gradient": sinks / 2 + (sinks / 2).detach(),
+    }.get(bug, sinks)[:, None, None]
+    new_top = torch.maximum(top, sinks.detach())
+    decay = (top - new_top).exp()
+    return out * decay, total * decay + (sinks - new_top).exp(), new_top
 
 
 def _padded(x, rows):
@@ -124,7 +172,7 @@ def in_fp8(q, k, v, **keywords):
         scale = x.float().nan_to_num().abs().amax().clamp(min=1e-9) / 448
         return (x / scale).to(torch.float8_e4m3fn).float() * scale
 
-    result = tiled(*map(rounded, (q, k, v)), **keywords)
+    result = tiled(*(x if x.itemsize == 1 else rounded(x) for x in (q, k, v)), **keywords)
     return result if isinstance(result, tuple) else result.to(q.dtype)
 
 

@@ -26,6 +26,7 @@ def right_answer(inputs):
     return torch.cat([reference.attention(*qkv, **inputs.mask)[0] for qkv in sequences]).view(inputs.q.shape)
 
 
+STEP = {"op": "step", "page_size": 16, "requests": ((1, 30, 2), (20, 48, 1), (3, 3, 1)), "batch": 4, "q_len": 20}
 # Every layout and mask that a case can have.
 LAYOUTS = {
     "causal": {},
@@ -42,4 +43,16 @@ LAYOUTS = {
     "paged": {"op": "decode", "page_size": 16, "batch": 2},
     "paged-ragged": {"op": "decode", "page_size": 16, "seq_len": 50, "ragged": True, "batch": 3, "q_len": 2},
     "decode-window": {"op": "decode", "window": 9, "ragged": True, "batch": 2},
+    "chunked": {"attention_chunk": 20, "q_len": 30},
+    "step": STEP,
+    "uniform-step": {"op": "step", "page_size": 128, "q_len": 5, "batch": 2, "window": 9},
+    "vllm-step": STEP | {"kv_layout": "interleaved", "inputs": "sink"},
+}
+# Those that some peers decline.
+EXTRAS = {
+    "sinks": {"sinks": True, "batch": 2},
+    "step-sinks": STEP | {"sinks": True, "window": 9},
+    "e4m3-step": STEP | {"kv_dtype": "e4m3"},
+    "e4m3-vllm-step": STEP | {"kv_dtype": "e4m3", "kv_layout": "interleaved"},
+    "e4m3-decode": {"op": "decode", "kv_dtype": "e4m3", "batch": 2},
 }

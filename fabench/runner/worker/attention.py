@@ -27,7 +27,7 @@ class AttentionRun(CaseRun):
         for kernel, figures in list(self._figures.items()):
             figures["measured_outlier_share"] = share
             wants_lse = any(
-                gate.metric == "lse_error" and kernel in (gate.kernel, gate.vs) for gate in self._workload.gates
+                gate.metric == "lse_error" and kernel in (gate.kernel, *gate.rivals) for gate in self._workload.gates
             )
             try:
                 with self._watching(kernel):

@@ -1,0 +1,97 @@
+"""`requests`, `trace` and `config`: keys that stand for several of a case's own."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fabench.errors import SuiteError
+from fabench.inputs.work import work_of
+from fabench.suite import Suite, load_suite, parse_suite
+
+MIX = "[{q_len: 2K, kv_len: 16K}, {kv_len: 4K, count: 64}]"
+GPT_OSS = {"model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
+
+
+@pytest.fixture
+def cases(tmp_path):
+    layers = {"sliding_window": 128, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS | layers))
+    rows = "".join(f"0,{100 + 37 * n},{n % 9 + 1}\n" for n in range(40))
+    (tmp_path / "trace.csv").write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n" + rows)
+
+    def parse(keys, defaults="op: step"):
+        text = f"defaults: {{{defaults}}}\nworkloads:\n  - {{name: w, kernels: fused, {keys}}}"
+        return parse_suite(text, tmp_path / "suite.yaml").cases
+
+    return parse
+
+
+def test_requests_give_the_lengths_the_id_and_the_work(cases):
+    [case] = cases(f"requests: {MIX}", "op: step, batch: 2, kv_len: 8")
+    assert case.case_id == "w/op=step,causal=true,page_size=16,requests=2K:16K+64x1:4K"
+    assert (case.batch, case.q_len, case.kv_len, case.weight) == (65, 2048, 16384, None)
+    pairs = sum(range(16384 - 2047, 16385)) + 64 * 4096
+    assert work_of(case).flops == 4 * 128 * 32 * pairs
+    assert work_of(case, (2, 1, 1)).input_bytes == 128 * (2 * 32 * (2048 + 64) + 2 * (16384 + 64 * 4096))
+
+
+def test_a_list_of_mixes_gives_a_case_each_with_its_own_bound(cases):
+    found = cases(f"requests: [{MIX}, [{{kv_len: 9}}]], causal: no, page_size: 64")
+    assert [(case.bound, case.causal, case.page_size) for case in found] == [
+        ("compute", False, 64),
+        ("memory", False, 64),
+    ]
+
+
+def test_a_config_gives_a_weighted_case_for_each_kind_of_layer(cases):
+    found = cases("config: ., kv_len: 99", "heads: 2, softcap: 30")
+    assert [(case.heads, case.softcap, case.sinks, case.window, case.weight) for case in found] == [
+        (64, 0, True, 127, 3),
+        (64, 0, True, None, 1),
+    ]
+    [case] = cases("config: config.json, kv_len: 99, heads: 8, window: none")
+    assert (case.heads, case.kv_heads, case.weight) == (8, 8, None)
+
+
+def test_a_trace_gives_the_same_weighted_steps_for_every_kind_of_layer(cases):
+    keys = "trace: trace.csv, steps: 5, token_budget: 512, max_requests: 8"
+    plain, layered = cases(keys), cases(f"{keys}, config: .")
+    assert plain == cases(keys) != cases(f"{keys}, input_seed: 1")
+    assert len({case.case_id for case in plain}) == 5
+    assert all(case.batch <= 8 and sum(q * n for q, _, n in case.requests) <= 512 for case in plain)
+    assert [case.requests for case in layered] == [case.requests for case in plain] * 2
+    assert [case.weight for case in layered[:5]] == pytest.approx([3 * case.weight for case in plain], rel=1e-5)
+
+
+def test_the_example_trace_survives_being_stored():
+    suite = load_suite(Path(__file__).parents[2] / "docs" / "examples" / "trace.yaml")
+    assert Suite.model_validate_json(suite.model_dump_json()) == suite
+    assert all(len(case.case_id) < 120 for case in suite.cases)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (f"op: decode, requests: {MIX}", "needs `op: step`"),
+        (f"batch: 2, requests: {MIX}", "requests gives the lengths, so leave out"),
+        ("requests: []", "the list is empty"),
+        ("requests: [{q_len: 9, kv_len: 8}]", "q_len 9 is more than kv_len 8"),
+        ("q_len: 9, kv_len: 8", "q_len 9 is more than kv_len 8"),
+        ("requests: [{kv_len: 8, cuont: 2}]", "did you mean 'count'"),
+        ("requests: [{kv_len: 8, count: 1M}]", "at most 65,536 requests"),
+        ("kv_len: 8, steps: 4", "steps has no effect: it needs `trace`"),
+        ("trace: trace.csv, max_requests: 2K", "at most 1,024"),
+        ("op: prefill, kv_len: 8, kv_dtype: fp8", "kv_dtype has no effect"),
+        ("config: ., kv_len: 8, heads: 4", "kv_heads 8 does not divide heads 4"),
+        ("kv_len: 8, gates: [{kernel: fused, metric: rel_error, over: time, max: 1}]", "needs `metric: speedup`"),
+    ],
+)
+def test_a_mistake_is_an_error_with_its_line(cases, keys, message):
+    with pytest.raises(SuiteError, match=f"suite.yaml:3: .*{message}"):
+        cases(keys)
+
+
+def test_a_missing_file_is_named(cases):
+    with pytest.raises(SuiteError, match=r"gone.csv: cannot read the trace"):
+        cases("trace: gone.csv")
