@@ -17,6 +17,7 @@ class Kernel:
     contender: str  # `module:Class` under fabench.contenders
     own: bool = False  # of fused_mqa; the others are peers
     eight_bit: bool = False  # it multiplies in 8 bits
+    compiles: bool = False  # a peer that compiles at its first call, into a cache on disk
     options: tuple[str, ...] = ()  # the keys that a suite may set beside `use`
     preset: dict[str, Any] = field(default_factory=dict)  # options that the name stands for
 
@@ -35,6 +36,9 @@ KERNELS = {
         Kernel("fa3-fp8", "fa3:Fa3Fp8", eight_bit=True, options=("cache_seqlens",)),
         Kernel("vllm-fa3", "vllm_fa3:VllmFa3"),
         Kernel("vllm-fa3-fp8", "vllm_fa3:VllmFa3Fp8", eight_bit=True),
+        Kernel("fa4", "fa4:Fa4", compiles=True),
+        Kernel("flashinfer", "flashinfer:FlashInfer", compiles=True, options=("backend",)),
+        Kernel("flex", "flex:Flex", options=("autotune",)),
         Kernel("cudnn", "sdpa:Cudnn"),
         Kernel("fa2", "sdpa:Fa2"),
         Kernel("sdpa", "sdpa:Sdpa"),

@@ -45,6 +45,9 @@ class Backward(Contender):
             raise Unsupported("the kernel has no backward pass: its output is not tracked by autograd")
         return lambda: torch.autograd.grad(out, tuple(leaves.values()), operands.d_out, retain_graph=True)
 
+    def planner(self, operands: Inputs, settings: Settings) -> Call | None:
+        return self._forward.planner(operands, settings)
+
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return self._forward.describe(operands, settings)
 

@@ -55,6 +55,10 @@ class Contender(ABC):
         """A call that returns the output and its log-sum-exp."""
         raise Unsupported("it returns no LSE")
 
+    def planner(self, operands: Inputs, settings: Settings) -> Call | None:
+        """What `bind` does once for a batch and leaves out of the timed call, if there is such a step."""
+        return None
+
     @abstractmethod
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         """The record's `path` and `config`."""

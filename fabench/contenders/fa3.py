@@ -137,6 +137,9 @@ class Fa3(Fa3Build):
             raise Unsupported("this build of FA3 has no sinks")
         return partial(function, *operands.qkv, **keywords)
 
+    def planner(self, operands: Inputs, settings: Settings) -> Call | None:
+        return partial(self._metadata, operands, settings) if settings.get("scheduler_metadata") else None
+
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return "fa3", spell(settings)
 

@@ -87,8 +87,8 @@ class VllmFa3(Fa3Build):
 
     def _function(self, operands: Inputs, settings: Settings) -> Callable[..., Any]:
         keywords = self._keywords(operands) | {"num_splits": settings["num_splits"], "fa_version": 3}
-        if settings["scheduler_metadata"]:
-            keywords["scheduler_metadata"] = self._planner(operands, settings)()
+        if plan := self.planner(operands, settings):
+            keywords["scheduler_metadata"] = plan()
         return partial(self._fa3.flash_attn_varlen_func, **keywords)
 
     def _keywords(self, operands: Inputs) -> dict[str, Any]:
@@ -103,8 +103,10 @@ class VllmFa3(Fa3Build):
             more["seqused_k"] = torch.full((case.batch,), case.kv_len, dtype=torch.int32, device=device)
         return keywords | more
 
-    def _planner(self, operands: Inputs, settings: Settings) -> Call:
-        """Untimed, as vLLM calls it once a step for all its layers."""
+    def planner(self, operands: Inputs, settings: Settings) -> Call | None:
+        """vLLM calls it once a step for all its layers."""
+        if not settings["scheduler_metadata"]:
+            return None
         case, keywords = operands.case, self._keywords(operands)
         return partial(
             self._fa3.get_scheduler_metadata,

@@ -1,4 +1,4 @@
-"""Fills Triton's cache from several processes at once. All of them have ended before anything is timed."""
+"""Fills the compilers' caches from several processes at once. All of them have ended before anything is timed."""
 
 import os
 from collections import defaultdict
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 
+from fabench.catalogue import KERNELS
 from fabench.errors import FabenchError
 from fabench.revisions.checkout import Revision
 from fabench.runner.process import Worker, WorkerLost
@@ -51,11 +52,12 @@ def spare_cores() -> int:
 
 
 def variants(suite: Suite, cases: Sequence[Case]) -> list[Compile]:
-    """The smallest case for each variant of our own kernels. A user's code is never run side by side with itself."""
+    """The smallest case for each variant of a built-in kernel. A user's code is never run side by side with itself."""
     chosen: dict[Hashable, Compile] = {}
     for case in sorted(cases, key=lambda case: (case.operation.cached, case.batch * case.q_len * case.kv_len)):
         for kernel in suite.workload(case.workload).kernels:
-            if suite.kernel(kernel).is_own and not case.operation.whole_model:
+            built_in = KERNELS.get(suite.kernel(kernel).use or "")
+            if built_in and (built_in.own or built_in.compiles) and not case.operation.whole_model:
                 chosen.setdefault((kernel, _variant(case)), Compile(case, kernel))
     return list(chosen.values())
 

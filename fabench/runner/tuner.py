@@ -13,7 +13,7 @@ from fabench.runner.protocol import Config, Space
 from fabench.suite import Case, KernelSpec, Suite, Workload
 
 _PASSES = 3
-_SCREEN = {"budget_s": 1.25, "slice_s": 0.04, "rounds": 2}
+SCREEN = {"budget_s": 1.25, "slice_s": 0.04, "rounds": 2}
 _WORTH_FOLLOWING = 1.02  # short slices scatter by about this much
 _WORTH_A_FINAL = 1.005
 _FINALISTS = 2
@@ -65,7 +65,10 @@ def tunable(suite: Suite, cases: Sequence[Case]) -> list[tuple[Case, KernelSpec]
     return [
         (case, spec)
         for case, spec in pairs
-        if spec.is_own and case.operation.tunable and not spec.options.keys() & set(TILE_KEYS) - {"path"}
+        if spec.is_own
+        and not spec.variant_of
+        and case.operation.tunable
+        and not spec.options.keys() & set(TILE_KEYS) - {"path"}
     ]
 
 
@@ -82,7 +85,7 @@ def start(suite: Suite, cases: Sequence[Case], device: str | None) -> tuple[Envi
 def run(suite: Suite, searches: Sequence[Search], device: str | None) -> Iterator[Search]:
     """Climbs from the default in short slices, then times the best at the suite's pace. Yields each as it ends."""
     for _ in range(_PASSES):
-        for search, timed in _measure(suite, [(each, each.untried()) for each in searches], device, _SCREEN):
+        for search, timed in _measure(suite, [(each, each.untried()) for each in searches], device, SCREEN):
             search.speedups |= {spell(config): record.speedup or 0.0 for config, record in timed}
             search.gain = max(search.speedups.values())
     finals = [(search, search.ranked(_WORTH_A_FINAL)[:_FINALISTS]) for search in searches]

@@ -1,6 +1,6 @@
 """Kernels that are named on the command line, not in a suite's file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from fabench.errors import SuiteError, unknown_name
 from fabench.suite import scalars
@@ -18,7 +18,7 @@ def typed_function(name: str, call: str, prepare: str | None = None) -> KernelSp
     )
 
 
-def added_kernels(flags: Sequence[str], defined: Mapping[str, KernelSpec]) -> dict[str, KernelSpec | None]:
+def added_kernels(flags: Sequence[str], defined: Collection[str]) -> dict[str, KernelSpec | None]:
     """By name, from the values of `--kernel`. None stands for one that is built in, or that the suite defines."""
     added: dict[str, KernelSpec | None] = {}
     for flag in flags:

@@ -22,10 +22,13 @@ from fabench.suite.grammar import (
 )
 from fabench.suite.model import Gate, KernelSpec, Suite, Workload
 from fabench.suite.names import BUILTIN_KERNELS, SPEEDUP_METRICS
+from fabench.suite.variants import variants_of
 
 MAX_CASES = 100_000
 BEST = "best"
 _CALL_KEYS = ("call", "args", "prepare", "precision")
+
+_Known = dict[str, tuple[str, ...]]  # each name that a suite may use, with the kernels that it stands for
 
 
 def build_suite(
@@ -43,12 +46,20 @@ def build_suite(
         raise keys.at("slice_s").error("slice_s has no effect: it needs `pacing: sustained`")
 
     names = keys.node.entries["kernels"][1].as_mapping("kernels").entries if keys.kernels else {}
-    specs = {name: _kernel_spec(name, spec, names[name][0]) for name, spec in keys.kernels.items()}
-    added = added_kernels(kernels, specs)
-    specs |= {name: spec for name, spec in added.items() if spec}
-    known = (*specs, *BUILTIN_KERNELS)
+    specs: dict[str, KernelSpec] = {}
+    known: _Known = {}
+    for name, typed in keys.kernels.items():
+        variants = _variants(name, typed, names[name][0], taken=known.keys() | keys.kernels.keys() - {name})
+        specs |= variants
+        known |= {each: (each,) for each in variants} | {name: tuple(variants)}
+    flagged = added_kernels(kernels, known)
+    specs |= {name: spec for name, spec in flagged.items() if spec}
+    known |= {name: (name,) for name in (*specs, *BUILTIN_KERNELS)}
+    added = [each for name in flagged for each in known[name]]
     if chosen_baseline is not None and chosen_baseline not in known:
         raise SuiteError(f"--baseline: {unknown_name('kernel', chosen_baseline, known)}")
+    if chosen_baseline is not None and len(known[chosen_baseline]) > 1:
+        raise SuiteError(f"--baseline: {_several(chosen_baseline, known[chosen_baseline])}")
     baseline = "fa3" if settings.get("requires") == "sm90" else "sdpa"
     if keys.baseline:
         baseline = _kernel(keys.baseline, known)
@@ -59,11 +70,21 @@ def build_suite(
         if workload.name in workloads:
             raise entry.at("name").error(f"two workloads are named {workload.name!r}; give each its own `name`")
         if chosen_baseline is not None:
-            listed = [_kernel(typed, known) for typed in entry.kernels]
+            listed = [name for typed in entry.kernels for name in _kernels(typed, known)]
             workload = _with_baseline(workload, chosen_baseline, [*listed, *added])
-        workloads[workload.name] = _with_peers(workload, entry, specs)
+        workloads[workload.name] = _with_peers(workload, entry.node, specs)
     name = keys.name or default_name
     return Suite(name=name, kernels=specs, workloads=tuple(workloads.values()), folder=folder, **settings)
+
+
+def _variants(name: str, keys: KernelKeys, place: Node, taken: Collection[str]) -> dict[str, KernelSpec]:
+    try:
+        variants = {spec.name: spec for spec in variants_of(_kernel_spec(name, keys, place))}
+    except ValueError as error:
+        raise place.error(f"kernel {name!r}: {error}") from None
+    if clash := next((each for each in variants if each in taken), None):
+        raise place.error(f"the variant {clash!r} has another kernel's name")
+    return variants
 
 
 def _kernel_spec(name: str, keys: KernelKeys, place: Node) -> KernelSpec:
@@ -84,17 +105,27 @@ def _kernel_spec(name: str, keys: KernelKeys, place: Node) -> KernelSpec:
     return KernelSpec(name=name, use=keys.use, options=options, tolerance=keys.tolerance)
 
 
-def _kernel(typed: KernelName, known: Collection[str]) -> str:
+def _kernels(typed: KernelName, known: _Known) -> tuple[str, ...]:
     name, node = typed
     if name not in known and (name := name.lower()) not in BUILTIN_KERNELS:
         raise node.error(unknown_name("kernel", typed[0], known))
-    return name
+    return known[name]
+
+
+def _kernel(typed: KernelName, known: _Known) -> str:
+    if len(names := _kernels(typed, known)) > 1:
+        raise typed[1].error(_several(typed[0], names))
+    return names[0]
+
+
+def _several(name: str, variants: Sequence[str]) -> str:
+    return f"{name!r} stands for {len(variants)} variants, and one is needed here, such as {variants[0]!r}"
 
 
 def _workload(
     keys: WorkloadKeys,
     defaults: Defaults | None,
-    known: Collection[str],
+    known: _Known,
     baseline: str,
     added: Collection[str],
     home: Path,
@@ -102,9 +133,12 @@ def _workload(
     name = keys.name or ((defaults.given() if defaults else {}) | keys.given()).get("op", ["prefill"])[0]
     if keys.baseline:
         baseline = _kernel(keys.baseline, known)
-    kernels = tuple(dict.fromkeys([baseline, *(_kernel(typed, known) for typed in keys.kernels), *added]))
+    listed = [kernel for typed in keys.kernels for kernel in _kernels(typed, known)]
+    kernels = tuple(dict.fromkeys([baseline, *listed, *added]))
     workload = Workload(name=name, baseline=baseline, kernels=kernels, cases=expand_cases(name, defaults, keys, home))
-    gates = tuple(_gate(gate, workload, known) for gate in keys.gates)
+    gates = tuple(
+        _gate(gate, kernel, workload, known) for gate in keys.gates for kernel in _timed(gate.kernel, workload, known)
+    )
     profile = _profile(keys.profile, workload, known) if keys.profile else None
     return workload.model_copy(update={"gates": gates, "profile": profile})
 
@@ -116,30 +150,33 @@ def _with_baseline(workload: Workload, baseline: str, listed: list[str]) -> Work
     return workload.model_copy(update={"baseline": baseline, "kernels": tuple(kernels)})
 
 
-def _with_peers(workload: Workload, keys: WorkloadKeys, specs: Mapping[str, KernelSpec]) -> Workload:
+def _with_peers(workload: Workload, place: Node, specs: Mapping[str, KernelSpec]) -> Workload:
     """Gives each `vs: best` the workload's peers that multiply in as many bits as the gate's kernel."""
     timed = {name: specs.get(name) or KernelSpec(name=name, use=name) for name in workload.kernels}
     gates = []
-    for gate, typed in zip(workload.gates, keys.gates, strict=True):
+    for gate in workload.gates:
         if gate.vs == BEST and BEST not in timed:
             alike = [name for name, spec in timed.items() if spec.is_8_bit == timed[gate.kernel].is_8_bit]
             if not (peers := tuple(name for name in alike if timed[name].is_peer and name != gate.kernel)):
-                raise typed.at("vs").error(f"workload {workload.name!r} times no peer of {gate.kernel!r}'s precision")
+                raise place.error(
+                    f"`vs: best`: workload {workload.name!r} times no peer of {gate.kernel!r}'s precision"
+                )
             gate = gate.model_copy(update={"peers": peers})
         gates.append(gate)
     return workload.model_copy(update={"gates": tuple(gates)})
 
 
-def _rival(typed: KernelName, workload: Workload, known: Collection[str]) -> str:
+def _rival(typed: KernelName, workload: Workload, known: _Known) -> str:
     """A suite's own kernel of that name comes before the meaning of `best`."""
     is_best = typed[0].lower() == BEST and not {typed[0], BEST} & set(known)
-    return BEST if is_best else _timed_kernel(typed, workload, known)
+    return BEST if is_best else _timed((_kernel(typed, known), typed[1]), workload, known)[0]
 
 
-def _timed_kernel(typed: KernelName, workload: Workload, known: Collection[str]) -> str:
-    if (name := _kernel(typed, known)) not in workload.kernels:
-        raise typed[1].error(f"workload {workload.name!r} does not time {name!r}; add it to its `kernels`")
-    return name
+def _timed(typed: KernelName, workload: Workload, known: _Known) -> list[str]:
+    names = _kernels(typed, known)
+    if not (timed := [name for name in names if name in workload.kernels]):
+        raise typed[1].error(f"workload {workload.name!r} does not time {names[0]!r}; add it to its `kernels`")
+    return timed
 
 
 def _filter(keys: Axes, what: str, workload: Workload) -> Filter:
@@ -149,16 +186,16 @@ def _filter(keys: Axes, what: str, workload: Workload) -> Filter:
     return where
 
 
-def _profile(keys: ProfileKeys, workload: Workload, known: Collection[str]) -> Filter:
+def _profile(keys: ProfileKeys, workload: Workload, known: _Known) -> Filter:
     where = _filter(keys, "the profile filter", workload)
     if keys.kernel:
-        where["kernel"] = tuple(_timed_kernel(typed, workload, known) for typed in keys.kernel)
+        where["kernel"] = tuple(name for typed in keys.kernel for name in _timed(typed, workload, known))
     return where
 
 
-def _gate(keys: GateKeys, workload: Workload, known: Collection[str]) -> Gate:
+def _gate(keys: GateKeys, kernel: str, workload: Workload, known: _Known) -> Gate:
     gate = Gate(
-        kernel=_timed_kernel(keys.kernel, workload, known),
+        kernel=kernel,
         metric=keys.metric,
         min=keys.min,
         max=keys.max,

@@ -64,26 +64,34 @@ KernelName = Annotated[tuple[str, Any], Reader(lambda node, key: (node.read(key,
 
 class KernelKeys(Keys, title="a kernel"):
     use: Annotated[str, choice(BUILTIN_KERNELS)] | None = Field(None, description="A built-in kernel.")
-    # The catalogue says which built-in kernel takes which of these.
-    block_q: Positive | None = None
-    block_k: Positive | None = None
-    block_v: Positive | None = None
-    prefetch: Positive | None = None
-    num_warpgroups: Positive | None = None
-    pingpong: Boolean | None = None
-    persistent: Boolean | None = None
-    pack_gqa: Boolean | None = None
-    path: Annotated[str, choice(("hopper", "portable"))] | None = None
-    num_splits: Natural | None = None
-    deterministic: Boolean | None = Field(None, description="Backward: repeat bit for bit. Default: false.")
-    incoherent: Boolean | None = None
-    seed: Natural | None = None
-    iterations: Natural | None = None
-    qk_int8: Boolean | None = None
-    cache_seqlens: Boolean | None = Field(None, description="Decode: whether FA3 gets it. Default: the faster way.")
+    # The catalogue says which built-in kernel takes which of these. A list makes a variant for each value.
+    block_q: OneOrMore[Positive] | None = None
+    block_k: OneOrMore[Positive] | None = None
+    block_v: OneOrMore[Positive] | None = None
+    prefetch: OneOrMore[Positive] | None = None
+    num_warpgroups: OneOrMore[Positive] | None = None
+    pingpong: OneOrMore[Boolean] | None = None
+    persistent: OneOrMore[Boolean] | None = None
+    pack_gqa: OneOrMore[Boolean] | None = None
+    path: OneOrMore[Annotated[str, choice(("hopper", "portable"))]] | None = None
+    num_splits: OneOrMore[Natural] | None = None
+    deterministic: OneOrMore[Boolean] | None = Field(None, description="Backward: repeat bit for bit. Default: false.")
+    incoherent: OneOrMore[Boolean] | None = None
+    seed: OneOrMore[Natural] | None = None
+    iterations: OneOrMore[Natural] | None = None
+    qk_int8: OneOrMore[Boolean] | None = None
+    cache_seqlens: OneOrMore[Boolean] | None = Field(
+        None, description="Decode: whether FA3 gets it. Default: the faster way."
+    )
+    backend: OneOrMore[Annotated[str, choice(("fa2", "fa3", "cuda-cores", "persistent"))]] | None = Field(
+        None, description="FlashInfer's family of kernels. Default: the fastest."
+    )
+    autotune: OneOrMore[Boolean] | None = Field(
+        None, description="Whether Inductor tries tiles for flex. Default: true."
+    )
 
     call: Function | None = Field(None, description="file.py:function beside the suite, or package.module:function.")
-    args: Arguments | None = Field(None, description="Fixed keyword arguments of the function.")
+    args: Arguments | None = Field(None, description="Keyword arguments of the function. A list makes variants.")
     prepare: Function | None = Field(None, description="An untimed function of q, k and v, for layout or quantisation.")
     precision: Annotated[Precision, choice(get_args(Precision), DTYPE_ALIASES)] | None = Field(
         None, description="Default: the case's dtype."

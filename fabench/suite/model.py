@@ -29,6 +29,7 @@ class KernelSpec(Frozen):
     relative_to: Literal["suite", "cwd"] = "suite"  # where those files lie; `cwd` for one from the command line
     precision: Precision | None = None  # None: the case's dtype
     tolerance: float | None = None  # None: that of the precision
+    variant_of: str | None = None  # the name in the suite's file, where that stands for several
 
     @property
     def is_own(self) -> bool:

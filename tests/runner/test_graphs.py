@@ -1,5 +1,6 @@
 """The GPU's side of a case, on a simulated GPU with kernels of known duration."""
 
+import math
 import sys
 from types import SimpleNamespace
 
@@ -140,6 +141,16 @@ def test_the_search_skips_settings_that_raise_or_are_wrong(gpu):
     assert search(gpu, {"error": RuntimeError()}, {"us": 10, "right": False}) == 1
     with pytest.raises(KeyError):
         search(gpu, {"error": KeyError()}, {"error": RuntimeError()})
+
+
+@pytest.mark.parametrize("phase", range(8))
+def test_the_search_sees_2_percent_through_a_clock_that_swings_by_10(gpu, monkeypatch, phase):
+    def swinging(us, effect, execute=gpu.execute):
+        execute(us * (1 + 0.1 * math.sin(phase + gpu.busy_until_us / 5e3)), effect)
+
+    monkeypatch.setattr(gpu, "execute", swinging)
+    assert search(gpu, {"us": 1020}, {"us": 1000}, {"us": 1040}) == 1
+    assert gpu.host_us < 300_000
 
 
 def test_the_default_wins_a_tie_and_slow_candidates_run_once(gpu):

@@ -12,7 +12,7 @@ requires: sm90
 timeout_s: 60
 kernels:
   small-tiles: {use: portable, block_q: 32, block_k: 64, tolerance: 2%}
-  mine: {call: "my_attention.py:attend", args: {splits: 4, scale: 1e-3, fast: yes, mode: "8", tiles: [1, ~]}}
+  mine: {call: "my_attention.py:attend", args: {splits: 4, scale: 1e-3, fast: yes, mode: "8", tiles: [[1, ~]]}}
 defaults: {heads: 16, causal: true}
 workloads:
   - name: prefill
@@ -66,7 +66,7 @@ def test_kernels():
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 def test_a_kernel_takes_every_option_that_the_catalogue_gives_it(kernel):
-    options = {key: "portable" if key == "path" else 1 for key in kernel.options}
+    options = {key: {"path": "portable", "backend": "fa2"}.get(key, 1) for key in kernel.options}
     suite = parse_suite(f"kernels: {{x: {options | {'use': kernel.name}}}}\nworkloads: [{{seq_len: 8, kernels: x}}]")
     assert suite.kernel("x").options == options
 

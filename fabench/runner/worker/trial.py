@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
+import torch
+
 from fabench.check.audit import Answers, Audit
 from fabench.check.integrity import Wrong
 from fabench.check.sharing import shares_answers
@@ -12,13 +14,14 @@ from fabench.contenders import Contender, Settings
 from fabench.inputs.layout import Inputs
 from fabench.inputs.work import work_of
 from fabench.measure.eager import EagerLoops
-from fabench.measure.replay import Call, Replay, Timing
+from fabench.measure.replay import Call, Replay, Timing, synchronize
 from fabench.measure.rotation import Rotation
 from fabench.measure.telemetry import Nvml, Reading, summarise
 from fabench.results import median
 from fabench.runner.protocol import Entry
 from fabench.runner.worker.search import best_settings
 
+_PLANS = 5
 _READING_PERIOD_S = 0.04  # asking NVML can take as long as a short slice
 
 
@@ -50,6 +53,8 @@ class Trial:
         self._calls = self._bind(self._operands, settings)
         path, config = contender.describe(first, settings)
         figures |= {"path": path, "config": config or None, "settings": settings}
+        if plan := contender.planner(first, settings):
+            figures["plan_us"] = _wall_us(plan, contender.device)
         figures["tolerance"] = self._audit.standard.tolerance
 
         accuracy = self._audit.first_call(self._calls[-1], graphed=timing == "graph")
@@ -120,3 +125,15 @@ class Trial:
         calls = self._bind(self._operands, settings)
         calls[0]()
         return Replay(calls, self._timing, self._work)
+
+
+def _wall_us(plan: Call, device: torch.device) -> float:
+    """The median time from an idle GPU until the plan is on it."""
+    times = []
+    for _ in range(_PLANS):
+        synchronize(device)
+        began = time.perf_counter()
+        plan()
+        synchronize(device)
+        times.append((time.perf_counter() - began) * 1e6)
+    return median(times).value

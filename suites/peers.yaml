@@ -1,0 +1,42 @@
+# yaml-language-server: $schema=suite.schema.json
+#
+# Every peer beside our kernels. It needs the extras fa3, fa4 and flashinfer, and vLLM's files: see docs/peers.md.
+# All cases have one type, width and mask, since three of the peers compile for each.
+name: peers
+requires: sm90
+baseline: fa3
+timeout_s: 600
+budget_s: 1.5
+defaults: {dtype: bf16, heads: 32, kv_heads: 8, head_dim: 128, causal: true}
+workloads:
+  - name: prefill
+    cases: &dense
+      - {seq_len: 16K, kv_heads: 1}
+      - {batch: 4, seq_len: 4K}
+    kernels: [fused, vllm-fa3, fa4, flashinfer, flex, cudnn]
+    gates:
+      - {kernel: fused, metric: speedup, vs: best, min: 1}
+  - name: decode
+    op: decode
+    cases:
+      - {kv_len: [4K, 128K], kv_heads: 1}
+      - {batch: 32, kv_len: 8K}
+    kernels: [fused, vllm-fa3, fa4, flashinfer, flex, cudnn]
+    gates:
+      - {kernel: fused, metric: speedup, vs: best, min: 0.96}
+  - name: step
+    op: step
+    requests:
+      - [{q_len: 2K, kv_len: 16K}]
+      - [{kv_len: 4K, count: 64}]
+      - [{q_len: 512, kv_len: 8K}, {kv_len: 16K, count: 32}]
+    kernels: [fused, vllm-fa3, fa4, flashinfer]
+    gates:
+      - {kernel: fused, metric: speedup, vs: best, min: 0.96}
+  - name: backward
+    op: backward
+    baseline: cudnn
+    cases: *dense
+    kernels: [fused, fa4, flex]
+    gates:
+      - {kernel: fused, metric: speedup, vs: best, min: 0.85}
