@@ -41,7 +41,9 @@ def read_trace(path: Path) -> list[TracedRequest]:
             raise SuiteError(str(error), file, line) from None
     if not requests:
         raise SuiteError("the trace has no requests", file)
-    return requests
+    *others, last = requests
+    is_a_total = len(others) > 2 and last == tuple(map(sum, zip(*others, strict=True)))  # which a spreadsheet adds
+    return others if is_a_total else requests
 
 
 def _json_rows(text: str, file: str) -> Iterator[_Row]:

@@ -58,6 +58,10 @@ def test_a_bad_row_is_an_error_with_its_line(tmp_path, text, message):
         read_trace(saved(tmp_path, text))
 
 
+def test_a_spreadsheets_total_is_no_request(tmp_path):
+    assert read_trace(saved(tmp_path, AZURE + "x,1,5\nTotal,4840,15\n")) == [(4808, 10), (31, 0), (1, 5)]
+
+
 def test_a_trace_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(traces, "MAX_MIB", 1)
     with pytest.raises(SuiteError, match="at most 1 MiB"):
