@@ -67,7 +67,8 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[int]:
     """Checksums that change with the tensors' values and their order, without keeping a copy of them."""
     sums = []
     for x in tensors:
-        raw = (x.clone() if x.storage_offset() else x).contiguous().view(-1).view(torch.uint8)
+        flat = (x.clone() if x.storage_offset() else x).contiguous().view(-1)
+        raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a single element may have any stride
         blocks = len(raw) // (8 * _BLOCK_WORDS)
         whole = blocks * 8 * _BLOCK_WORDS
         terms = torch.cat([raw[:whole].view(torch.int64).view(blocks, _BLOCK_WORDS).sum(1), raw[whole:].long()])

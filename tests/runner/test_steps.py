@@ -35,6 +35,10 @@ def test_a_step_gets_new_values_and_every_row_is_compared(tmp_path, cache):
     assert found == ["ok", "ok", "wrong", "wrong"]
 
 
+def test_one_request_may_have_a_shared_scale(tmp_path):
+    assert statuses(tmp_path, "op: step, kv_len: 9, kv_dtype: e4m3, kv_layout: interleaved", "right") == ["ok", "ok"]
+
+
 @pytest.mark.parametrize("keys", [STEP, "op: decode, kv_len: 2K", "op: backward, seq_len: 20, attention_chunk: 8"])
 def test_sinks_show_in_the_result(tmp_path, keys):
     assert statuses(tmp_path, f"{keys}, sinks: true", "right", "ignores_sinks") == ["ok", "ok", "wrong"]
