@@ -71,5 +71,6 @@ FIGURES = {
         Metric("logit_error", "error", "model", title="logits off by", room=Room.WIDE),
         Metric("perplexity", "perplexity", "model", title="perplexity"),
         Metric("perplexity_rise_pct", "rise", "model", title="rise%"),
+        Metric("plan_us", "us", "eager", title="planning", room=Room.WIDE),
     )
 }

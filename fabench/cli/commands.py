@@ -81,17 +81,27 @@ def model(name: str, *, out: Path | None, force: bool, resume: bool, **options: 
 
 
 def tune(suite: Suite, selection: Selection, *, out: Path, force: bool, device: str | None) -> int:
-    from fabench.runner import tuner
+    from fabench.runner import tuner, variants
 
     check_out_file(out, "tuning.json", force)
     os.environ.pop("FUSED_MQA_TUNING", None)  # gains are over the built-in choice
-    environment, searches = tuner.start(suite, _chosen_cases(suite, selection), device)
-    if not searches:
-        raise FabenchError("nothing to tune: that takes a prefill or decode case on a fused kernel that sets no tiles")
+    cases = _chosen_cases(suite, selection)
+    environment, searches = tuner.start(suite, cases, device)
+    races = variants.races(suite, cases)
+    if not (searches or races):
+        raise FabenchError(
+            "nothing to tune: that takes a kernel with a list in its `args` or settings, "
+            "or a prefill or decode case on a fused kernel that sets no tiles"
+        )
     if environment.device == "cpu":
         _remark("warning: times on a CPU are no speed result, and no GPU will use this table")
     entries: dict[str, Any] = {}
-    table = {"format_version": 1, "gpu": environment.gpu, "versions": environment.versions, "entries": entries}
+    table: dict[str, Any] = {
+        "format_version": 1,
+        "gpu": environment.gpu,
+        "versions": environment.versions,
+        "entries": entries,
+    }
     if not out.exists():  # a path that cannot be written must cost no search
         write_file(out, json.dumps(table))
     for search in tuner.run(suite, searches, device):
@@ -99,10 +109,17 @@ def tune(suite: Suite, selection: Selection, *, out: Path, force: bool, device: 
             entries[search.space.key] = {"config": search.best, "speedup": round(search.gain, 4)}
         write_file(out, json.dumps(table, indent=1) + "\n")
         print(search.describe(), flush=True)
-    _remark(
-        f"{len(entries)} of {len(searches)} searches beat the default. Set FUSED_MQA_TUNING={shlex.quote(str(out))}"
-    )
-    return Exit.FAILED if any(search.faults for search in searches) else Exit.OK
+    for race in variants.run(suite, races, device):
+        if race.podium:
+            best = suite.kernel(race.podium[0].kernel)
+            winner = {"case_id": race.case.case_id, "kernel": race.kernel, "settings": best.args | best.options}
+            table.setdefault("variants", []).append(winner | {"latency_us": race.podium[0].latency_us})
+        write_file(out, json.dumps(table, indent=1) + "\n")
+        print(race.describe(), flush=True)
+    if searches:
+        setting = f"FUSED_MQA_TUNING={shlex.quote(str(out))}"
+        _remark(f"{len(entries)} of {len(searches)} searches beat the default. Set {setting}")
+    return Exit.FAILED if any(each.faults for each in searches) or any(each.faults for each in races) else Exit.OK
 
 
 def gate(folder: Path, suite: str | None, strict: bool = False) -> int:

@@ -213,7 +213,7 @@ def model(ctx: click.Context, name: str, **options: Any) -> int:
 @flags.only
 @flags.device
 def tune(suite: str, only: str | None, **options: Any) -> int:
-    """Search the settings of the fused kernels on a suite's cases.
+    """Search the settings of the fused kernels, and the variants of your own, on a suite's cases.
 
     fused_mqa uses the table that the environment variable FUSED_MQA_TUNING names.
     """

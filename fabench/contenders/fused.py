@@ -105,6 +105,7 @@ class FusedFp8(Fused):
         if cache.page_table is not None and page_table is not None:
             cache.page_table.copy_(page_table)
         cache.append(k, v, counts=[lengths.kv for lengths in inputs.lengths])
+        cache.append(k[:, :0], v[:, :0])  # or it would expect the next queries to be padded as these keys were
         return replace(inputs, layout={"cache": cache})
 
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:

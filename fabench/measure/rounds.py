@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 
 from fabench.catalogue import OPS
+from fabench.catalogue.ops import Bound
 from fabench.results import MIN_ROUNDS, median, paired_speedup
 
 Samples = dict[str, list[float]]
@@ -45,9 +46,12 @@ class Pace:
             return cls(budget_s, _ALTERNATING_SLICE_S, 1, _ALTERNATING_INTERVAL, min(budget_s, _ALTERNATING_LEAST_S))
         return cls(0.0, _CPU_SLICE_S) if device == "cpu" else cls(budget_s, slice_s, _INTERLEAVED_ROUNDS)
 
-    def of(self, op: str) -> "Pace":
-        """One pace for all kernels of a case: at its power limit, a GPU runs a short burst faster than a long one."""
-        if OPS[op].bound == "memory" and not self.least_s:
+    def of(self, op: str, bound: Bound | None = None) -> "Pace":
+        """One pace for all kernels of a case: at its power limit, a GPU runs a short burst faster than a long one.
+
+        `bound` is the case's own, where that differs from its op's.
+        """
+        if (bound or OPS[op].bound) == "memory" and not self.least_s:
             return Pace(self.budget_s, self.slice_s * _DECODE_SLICE_SHARE)
         return self
 

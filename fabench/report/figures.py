@@ -67,8 +67,8 @@ class CaseNames:
         self._mixed = {workload for workload, count in ops.items() if count > 1}
         self._usual = {}
         for key in CASE_KEYS:
-            if key not in ("workload", "op", "q_len", "kv_len", "outlier_share"):
-                counts = Counter(getattr(case, key) for case in cases)
+            if key not in ("workload", "op", "q_len", "kv_len", "outlier_share", "requests", "weight"):
+                counts = Counter(_shown(case, key) for case in cases)
                 commonest = max(counts, key=counts.__getitem__)
                 # Where no value clearly dominates, a case that leaves a key out is best read as having the default.
                 dominates = len(counts) == 1 or (3 * counts[commonest] > 2 * len(cases) and key != "inputs")
@@ -83,10 +83,15 @@ class CaseNames:
 
     def name(self, case: Case, without: Collection[str] = ()) -> str:
         words: dict[str, str] = {"op": case.op} if case.workload in self._mixed else {}
-        words["kv_len"] = format_length(case.kv_len)
-        if case.q_len != case.operation.usual_q_len(case.kv_len):
+        if case.requests:
+            words["requests"] = format_value("requests", case.requests)
+        else:
+            words["kv_len"] = format_length(case.kv_len)
+        if not case.requests and case.q_len != case.operation.usual_q_len(case.kv_len):
             words["q_len"] = _word("q_len", case.q_len)
         words |= {key: _word(key, v) for key, usual in self._usual.items() if (v := getattr(case, key)) != usual}
+        if case.requests:
+            words.pop("batch", None)
         if case.outlier_share not in (None, DEFAULT_OUTLIER_SHARE):
             words["outlier_share"] = f"share={case.outlier_share!r}"
         return " ".join(word for key, word in words.items() if key not in without)
@@ -97,7 +102,12 @@ class CaseNames:
         return f"{case.workload}: {name}" if name else case.workload
 
 
+def _shown(case: Case, key: str) -> object:
+    """A step's name has its requests, so their number is no case's usual batch."""
+    return _DEFAULTS[key] if key == "batch" and case.requests else getattr(case, key)
+
+
 def _word(key: str, value: object) -> str:
     if value is True:
         return key
-    return str(value) if key in ("dtype", "inputs") else f"{key}={format_value(key, value)}"
+    return str(value) if key in ("dtype", "inputs", "kv_layout") else f"{key}={format_value(key, value)}"

@@ -3,17 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fabench.catalogue import FIGURES, Operation
+from fabench.catalogue import FIGURES
 from fabench.report.document import Cell, Column, Document, Room, Section, Table
 from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell, interval_cell
 from fabench.report.verdict_sections import failure_sections, headline
 from fabench.results import FAILING_STATUSES, Record, Run, average
-from fabench.suite import Workload
+from fabench.suite import Case, Workload
 from fabench.verdict import Verdict
 from fabench.verdict.advice import throttling
 from fabench.verdict.gates import geomean, stored_speedup
 from fabench.verdict.limits import waits_for_python
 from fabench.verdict.losses import worst_cases
+from fabench.verdict.totals import time_weighted
 from fabench.verdict.wording import count, crosses_precisions
 
 
@@ -72,7 +73,12 @@ def _speed_title(run: Run, title: str) -> str:
 def summary_section(run: Run) -> Section:
     columns = [Column("workload", groups=True), Column("kernel"), Column("over"), Column("cases", True)]
     columns += [Column("speedup", True), Column("95% interval", True, Room.WIDE)]
-    columns += [Column("least", True), Column("most", True), Column("from Python", True, Room.WIDE)]
+    columns += [
+        Column("time-weighted", True),
+        Column("least", True),
+        Column("most", True),
+        Column("from Python", True, Room.WIDE),
+    ]
     columns.append(Column("worst error", True))
     rows = []
     for workload, records in by_workload(run):
@@ -84,12 +90,23 @@ def summary_section(run: Run) -> Section:
                 row = [Cell(workload.name), Cell(kernel), Cell(workload.baseline), Cell(f"{len(timed)}", len(timed))]
                 mean, values = average(speedups, geometric=True), [speedup.value for speedup in speedups]
                 row += [figure_cell("speedup", mean.value, crosses), interval_cell(mean)]
+                row.append(figure_cell("speedup", _time_weighted(workload, timed), crosses))
                 row += [figure_cell("speedup", pick(values), crosses) for pick in (min, max)]
                 row.append(figure_cell("speedup", _eager_speedup(run, timed), crosses))
                 rows.append([*row, figure_cell("rel_error", max(errors, default=None))])
     caption = "Geometric mean of the speedups over each workload's baseline, and the largest relative error."
+    if any(case.weight for case in run.cases):
+        caption += " Time-weighted: the speedup of the total time over a trace's steps or a model's layers."
     footnotes = speed_footnotes(run, run.records) + _python_footnotes(run.records)
     return Section(_speed_title(run, "Summary"), caption, Table(columns, rows), footnotes=footnotes)
+
+
+def _time_weighted(workload: Workload, records: Sequence[Record]) -> float | None:
+    """For the steps of a trace or the layers of a model, if none is missing."""
+    if len(records) < len(workload.cases) or not all(case.weight for case in workload.cases):
+        return None
+    parts = [(each.case, each.latency_us or 0, speedup) for each in records if (speedup := stored_speedup(each))]
+    return time_weighted(parts).value
 
 
 def _eager_speedup(run: Run, records: Sequence[Record]) -> float | None:
@@ -131,11 +148,11 @@ def result_sections(run: Run) -> list[Section]:
     return [_results(run, workload, records) for workload, records in by_workload(run)]
 
 
-def _figures(operations: set[Operation]) -> dict[str, tuple[str, Room]]:
+def _figures(cases: Sequence[Case]) -> dict[str, tuple[str, Room]]:
     """The heading of each figure that follows latency and speedup, and the room that it needs."""
-    bounds = {None, *(op.bound for op in operations)}
+    bounds = {None, *(case.bound for case in cases)}
     shown = {name: (each.title, each.room) for name, each in FIGURES.items() if each.title and each.bound in bounds}
-    if any(op.whole_model for op in operations):  # which has few figures, and so room for these
+    if any(case.operation.whole_model for case in cases):  # which has few figures, and so room for these
         shown |= {"peak_mib": (shown["peak_mib"][0], Room.NARROW), "tokens": ("tokens", Room.NARROW)}
     return shown
 
@@ -143,7 +160,7 @@ def _figures(operations: set[Operation]) -> dict[str, tuple[str, Room]]:
 def _results(run: Run, workload: Workload, records: Sequence[Record]) -> Section:
     names = CaseNames(workload.cases)
     operations = {case.operation for case in workload.cases}
-    figures = _figures(operations)
+    figures = _figures(workload.cases)
     latency = "first token" if any(op.whole_model for op in operations) else "latency"
     columns = [
         *(Column("case", groups=True), Column("kernel"), Column(latency, True), Column("from Python", True)),

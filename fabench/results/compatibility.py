@@ -6,7 +6,7 @@ from fabench.results.info import Environment, RunInfo
 from fabench.suite import Suite
 
 # Those that decide how fast a kernel runs.
-_PACKAGES = ("fabench", "torch", "triton", "cudnn", "fa3")
+_PACKAGES = ("fabench", "torch", "triton", "cudnn", "fa3", "vllm", "fa4", "flashinfer")
 
 
 def differences(old: RunInfo, new: RunInfo) -> list[str]:

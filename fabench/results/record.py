@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 from fabench.catalogue import FIGURES
 from fabench.results.stats import Estimate, median, paired_speedup
 from fabench.suite import CASE_KEYS, Case
-from fabench.suite.case import Frozen
+from fabench.suite.case import Frozen, format_requests
 
 Status = Literal["ok", "wrong", "unsupported", "unavailable", "oom", "crashed", "timeout"]
 FAILING_STATUSES = ("wrong", "crashed", "timeout")
@@ -60,6 +60,7 @@ class Record(ProfileFigures):
     speedup_high: float | None = None
     eager_us: float | None = None
     gpu_util_pct: float | None = None
+    plan_us: float | None = None
     tflops: float | None = None
     effective_gbps: float | None = None
     peak_mib: float | None = None
@@ -111,18 +112,19 @@ class Record(ProfileFigures):
 
     def failed(self, status: Status, reason: str) -> "Record":
         """The same without its times, which only a right kernel has."""
-        times = dict.fromkeys(("tflops", "effective_gbps", "eager_us", "gpu_util_pct"))
+        times = dict.fromkeys(("tflops", "effective_gbps", "eager_us", "gpu_util_pct", "plan_us"))
         return self.model_copy(update={"status": status, "reason": reason, "samples_us": (), **times})
 
     def row(self) -> dict[str, Any]:
         """The record as one flat row of `COLUMNS`."""
         row = {column: getattr(self.case if column in CASE_KEYS else self, column) for column in COLUMNS}
+        row["requests"] = format_requests(self.case.requests) or None
         return row | {"throttle_reasons": " ".join(self.throttle_reasons) or None}
 
 
 _FIRST_COLUMNS = (
     "case_id",
-    *CASE_KEYS,
+    *CASE_KEYS[: CASE_KEYS.index("model") + 1],
     *("kernel", "precision", "path", "config", "baseline", "status", "reason"),
     *("latency_us", "eager_us", "gpu_util_pct", "speedup", "speedup_low", "speedup_high"),
     *("tflops", "effective_gbps", "effective_pct", "hbm_gbps", "hbm_pct"),
@@ -134,8 +136,8 @@ _FIRST_COLUMNS = (
     *("first_token_ms", "token_ms", "cache_mib", "logit_error", "perplexity", "perplexity_rise_pct", "tokens"),
     *("lse_error", "device", "card"),
 )
-# Spreadsheets address columns by position, so a new metric goes after the released ones.
-COLUMNS = tuple(dict.fromkeys([*_FIRST_COLUMNS, *FIGURES]))
+# Spreadsheets address columns by position, so a new metric or case key goes after the released ones.
+COLUMNS = tuple(dict.fromkeys([*_FIRST_COLUMNS, *FIGURES, *CASE_KEYS]))
 
 
 def spell(settings: dict[str, Any]) -> str:

@@ -95,7 +95,7 @@ class Contest:
         return run_rounds(
             {kernel: partial(time_slice, kernel) for kernel in quickest_first},
             self._workload.baseline,
-            pace.of(self._case.op),
+            pace.of(self._case.op, self._case.bound),
             warm_up_s=warm_up_s,
             gate_is_close=partial(gate_is_close, self._workload, self._case, {k: e.work for k, e in entries.items()}),
             fewest=self._suite.rounds,

@@ -29,7 +29,10 @@ def _estimate(gate: Gate, baseline: str, work: Mapping[str, Work], samples: Samp
         return times if gate.metric in ("latency_us", *SPEEDUP_METRICS) else []
 
     own = figures(gate.kernel)
-    other = gate.vs or (baseline if gate.metric in SPEEDUP_METRICS else None)
+    best = min(
+        (peer for peer in gate.peers if samples.get(peer)), key=lambda peer: median(samples[peer]).value, default=None
+    )
+    other = best or gate.vs or (baseline if gate.metric in SPEEDUP_METRICS else None)
     if other is None:
         return median(own) if own else None
     if gate.metric in ("tflops", "effective_gbps"):

@@ -52,4 +52,5 @@ class Workers:
     def _home(self, kernel: str | None) -> _Home:
         if kernel is None or not self.apart:
             return _SHARED
-        return self._revisions.get(kernel), kernel if self._suite.kernel(kernel).call else None
+        spec = self._suite.kernel(kernel)
+        return self._revisions.get(kernel), (spec.variant_of or kernel) if spec.call else None

@@ -39,13 +39,13 @@ def _sram_could_help(record: Record) -> bool:
     """A decode streams each key once, so it needs just enough buffers to keep HBM busy."""
     if at_hbm_peak(record) or at_tensor_peak(record):
         return False
-    return not (record.case.operation.bound == "memory" and is_ahead(record))
+    return not (record.case.bound == "memory" and is_ahead(record))
 
 
 def _rereads(record: Record) -> bool:
     """Otherwise the case is just too short to be bound by compute."""
     counted, needed = record.hbm_gbps, record.effective_gbps
-    return record.case.operation.bound == "compute" and not (counted and needed and counted < _REREADING * needed)
+    return record.case.bound == "compute" and not (counted and needed and counted < _REREADING * needed)
 
 
 def _graph_could_help(record: Record) -> bool:
@@ -154,7 +154,7 @@ def _step_for_speed(record: Record, is_own: bool) -> str:
         )
     if record.case.operation.whole_model:
         return "Sweep its attention alone, at these shapes, to see where the time goes."
-    if record.case.operation.bound == "memory":
+    if record.case.bound == "memory":
         share = f"It moves {record.effective_pct:.0f}% of the HBM peak. " if record.effective_pct else ""
         return f"{share}Split the keys otherwise{' (num_splits)' * is_own}, so that every SM has some to read."
     if (record.bank_conflict_pct or 0) >= BANK_CONFLICT_PCT:

@@ -53,7 +53,7 @@ def _causes(own: Record, base: Record) -> Iterator[str]:
     """The more specific first."""
     if own.timing == "eager" and base.timing == "graph":
         yield "it cannot be captured in a graph, so its time holds the host's delays"
-    bytes_matter = own.case.operation.bound == "memory" or (own.hbm_pct or 0) >= _BYTES_MATTER_PCT
+    bytes_matter = own.case.bound == "memory" or (own.hbm_pct or 0) >= _BYTES_MATTER_PCT
     if bytes_matter and own.dram_bytes and base.dram_bytes and own.dram_bytes > _MORE_BYTES * base.dram_bytes:
         yield f"more HBM traffic, {own.dram_bytes / 1e6:,.1f} MB against {base.dram_bytes / 1e6:,.1f}"
     conflicts, theirs = own.bank_conflict_pct or 0, base.bank_conflict_pct
@@ -63,7 +63,7 @@ def _causes(own: Record, base: Record) -> Iterator[str]:
         yield f"{own.launches} launches against {base.launches} in a short call"
     if own.preparation == "included" and base.preparation != "included":
         yield "its time includes preparing the inputs"
-    if own.case.operation.bound == "memory":
+    if own.case.bound == "memory":
         if own.effective_pct and base.effective_pct and own.effective_pct <= base.effective_pct - _FEWER_POINTS:
             yield f"it streams {own.effective_pct:.0f}% of the HBM peak against {base.effective_pct:.0f}%"
         return
@@ -87,5 +87,5 @@ def _clocks_lower(own: Record, base: Record) -> bool:
 def _limits(own: Record, base: Record) -> Iterator[str]:
     if at_hbm_peak(own) and at_hbm_peak(base):
         yield f"both are bound by HBM, at {own.effective_pct:.0f}% and {base.effective_pct:.0f}% of its peak"
-    elif own.case.operation.bound == "compute" and own.tensor_pct and base.tensor_pct:
+    elif own.case.bound == "compute" and own.tensor_pct and base.tensor_pct:
         yield f"the tensor pipe is {own.tensor_pct:.0f}% busy against {base.tensor_pct:.0f}%"

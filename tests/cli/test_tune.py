@@ -58,3 +58,25 @@ def test_it_keeps_an_existing_table_and_says_when_there_is_nothing_to_tune(faben
     Path("suite.yaml").write_text(SUITE.replace("[fused, pinned]", "[pinned]"))
     assert "nothing to tune" in fabench(*TUNE, "--force", "--only", "prefill").stderr
     assert Path("tuning.json").read_text() == "mine"
+
+
+def test_it_finds_the_fastest_right_variant_of_a_users_kernel_in_one_process(fabench):
+    Path("k.py").write_text("""
+import os, pathlib, time
+from fused_mqa.reference import attention
+def attend(q, k, v, causal, ms):
+    pathlib.Path(f"{os.getpid()}.pid").touch()
+    if ms == 1:
+        raise NotImplementedError
+    time.sleep(ms / 1e3)
+    return attention(q, k, v, causal=causal) * (ms > 0)
+""")
+    Path("suite.yaml").write_text("""
+kernels: {mine: {call: "k.py:attend", args: {ms: [0, 1, 21, 2, 20]}}}
+workloads: [{seq_len: 8, heads: 1, head_dim: 16, kernels: mine}]
+""")
+    result = fabench(*TUNE)
+    assert result.exit_code == 1
+    assert " us with ms=2, " in result.stdout and "(5 variants, 1 WRONG, 1 unsupported)" in result.stdout
+    assert [each["settings"] for each in json.loads(Path("tuning.json").read_text())["variants"]] == [{"ms": 2}]
+    assert len(list(Path().glob("*.pid"))) == 2  # the heats and the final

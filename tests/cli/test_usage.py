@@ -17,7 +17,7 @@ from fabench.suite import load_suite
         ("sweep smoke --shard 3/2", "K from 1 to N"),
         ("sweep smoke --shard 99/99", "--shard 99/99 is empty"),
         ("sweep smoke --only 1G", "is in no case id"),
-        ("sweep smoke --baseline fa4", "unknown kernel 'fa4'"),
+        ("sweep smoke --baseline fa5", "unknown kernel 'fa5'"),
         ("sweep smoke --device tpu", "cpu, cuda or cuda:N"),
         ("sweep smoke --device cuda:0,cpu", "cannot share a run"),
         ("sweep smoke --device cuda,cuda:0", "two workers on one GPU"),

@@ -31,7 +31,10 @@ def test_a_gate_a_profile_and_a_flag_take_every_variant_or_a_named_one():
     [workload] = parse(MINE, f"kernels: mine, profile: {{kernel: mine}}, gates: [{gate}]").workloads
     assert [gate.vs or gate.kernel for gate in workload.gates] == [*VARIANTS, VARIANTS[1]]
     assert workload.profile == {"kernel": tuple(VARIANTS)}
-    assert parse(MINE, "kernels: sdpa", kernels=["mine"], baseline=VARIANTS[0]).workloads[0].kernels[1:] == ("sdpa", *VARIANTS[1:])
+    assert parse(MINE, "kernels: sdpa", kernels=["mine"], baseline=VARIANTS[0]).workloads[0].kernels[1:] == (
+        "sdpa",
+        *VARIANTS[1:],
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,8 +42,16 @@ def test_a_gate_a_profile_and_a_flag_take_every_variant_or_a_named_one():
     [
         (MINE, "kernels: sdpa, baseline: mine", ":4: 'mine' stands for 4 variants.*such as 'mine block=64 mode=a'"),
         ("mine: {call: 'k.py:f', args: {a: [1, 1]}}", "kernels: mine", r":2: .*listed twice; write \[\[1, 1\]\]"),
-        (f"mine: {{use: fused-fp8, seed: {list(range(20))}, iterations: {list(range(20))}}}", "kernels: mine", "400 variants"),
-        ("mine: {use: fused, block_q: [32, 64]}\n  mine block_q=32: {use: fa2}", "kernels: mine", "another kernel's name"),
+        (
+            f"mine: {{use: fused-fp8, seed: {list(range(20))}, iterations: {list(range(20))}}}",
+            "kernels: mine",
+            "400 variants",
+        ),
+        (
+            "mine: {use: fused, block_q: [32, 64]}\n  mine block_q=32: {use: fa2}",
+            "kernels: mine",
+            "another kernel's name",
+        ),
     ],
 )
 def test_a_mistake_is_an_error_with_its_line(kernel, keys, message):

@@ -21,6 +21,9 @@ def open_nvml(device: torch.device) -> Nvml:
     return Nvml(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
 
 
+_PEER_PACKAGES = {"vllm": "vllm", "fa4": "flash-attn-4", "flashinfer": "flashinfer-python"}
+
+
 def describe_machine(device: torch.device, nvml: Nvml) -> Environment:
     fa3_version, fa3_source = _fa3_origin()
     profiler = ncu.find_ncu()
@@ -32,6 +35,7 @@ def describe_machine(device: torch.device, nvml: Nvml) -> Environment:
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
         "fa3": fa3_version,
+        **{peer: _installed_version(package) for peer, package in _PEER_PACKAGES.items()},
         "ncu": ncu.ncu_version(profiler) if profiler else None,
     }
     return Environment(

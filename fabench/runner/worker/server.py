@@ -71,7 +71,8 @@ class Server:
         try:
             contender = load_contender(self._suite, request.kernel, self._device, request.case.op)
             operands = contender.prepare(make_inputs(self._suite, request.case, self._device))
-            contender.bind(operands, {})()
+            for settings in contender.candidates(request.case):
+                contender.bind(operands, settings)()
             contender.rounded(operands, 0)
             synchronize(self._device)
         except Exception:
