@@ -7,8 +7,8 @@ from typing import Literal
 from fabench.catalogue.ops import Bound
 
 # A `share` and an `error` are fractions of 1, a `percent` of 100, and a `rise` is a signed percent.
-Unit = Literal["us", "ms", "times", "percent", "rise", "share", "error", "absolute error", "perplexity", "amount"]
-Source = Literal["rounds", "speedup", "check", "profile", "eager", "model"]
+Unit = Literal["us", "ms", "mJ", "times", "percent", "rise", "share", "error", "absolute error", "perplexity", "amount"]
+Source = Literal["rounds", "speedup", "check", "profile", "eager", "energy", "model"]
 
 
 class Room(IntEnum):
@@ -72,5 +72,6 @@ FIGURES = {
         Metric("perplexity", "perplexity", "model", title="perplexity"),
         Metric("perplexity_rise_pct", "rise", "model", title="rise%"),
         Metric("plan_us", "us", "eager", title="planning", room=Room.WIDE),
+        Metric("energy_mj", "mJ", "energy", title="energy"),
     )
 }

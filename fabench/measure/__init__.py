@@ -1,1 +1,1 @@
-"""Timing and telemetry. `rounds` and `telemetry` never import torch."""
+"""Timing, energy and telemetry. `rounds`, `energy` and `telemetry` never import torch."""

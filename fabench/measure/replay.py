@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from fabench.inputs.work import Work
+from fabench.measure.rounds import LEAD_IN_SHARE
 
 Call = Callable[[], Any]
 Timing = Literal["graph", "eager", "wall"]
@@ -20,7 +21,6 @@ _MAX_REPEATED_CALLS = 64
 # Round figures for a fast GPU. They only size the graph, before anything has been timed.
 _BYTES_PER_SECOND = 3e12
 _FLOPS_PER_SECOND = 1e15
-_LEAD_IN_SHARE = 0.25
 _LONG_BATCH_S = 0.02  # beside which the delay of one launch does not count
 _MAX_KEPT_OUTPUTS = 1024
 _MAX_KEPT_BYTES = 2**28
@@ -76,7 +76,7 @@ class Replay:
         batches = max(1, round(seconds / batch_s))
         if seconds and self.timing != "wall" and batch_s < _LONG_BATCH_S:
             batches = max(2, batches)
-        lead_in = math.ceil(batches * _LEAD_IN_SHARE) if batches > 1 else 0
+        lead_in = math.ceil(batches * LEAD_IN_SHARE) if batches > 1 else 0
         if self._graph is None:
             self.outs.clear()
         elapsed_us = self._time(lead_in, batches - lead_in, meanwhile)

@@ -14,6 +14,7 @@ Samples = dict[str, list[float]]
 Timer = Callable[[float], float]
 
 TARGET_INTERVAL = 0.01
+LEAD_IN_SHARE = 0.25  # of a slice, which is not timed
 _CLOSE_GATE_BUDGETS = 3
 # Decode waits for memory, so it need not wait for the power controller to settle the clock.
 _DECODE_SLICE_SHARE = 0.2

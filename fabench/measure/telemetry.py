@@ -61,6 +61,10 @@ class Nvml:
         rates = self._ask(pynvml.nvmlDeviceGetUtilizationRates)
         return None if rates is None else rates.gpu
 
+    def energy_mj(self) -> float | None:
+        """Of the whole board, since the driver was loaded."""
+        return self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+
     def limits(self) -> Limits:
         return Limits(
             sm_clock_mhz=self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),

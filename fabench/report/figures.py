@@ -29,6 +29,8 @@ def format_figure(metric: str, value: float | None) -> str:
         case "us":
             scale, unit = (1e6, "s") if value >= 1e6 else (1e3, "ms") if value >= 1e3 else (1, "us")
             return f"{_three_digits(value / scale)} {unit}"
+        case "mJ":
+            return f"{_three_digits(value / 1e3)} J" if value >= 1e3 else f"{_three_digits(value)} mJ"
         case "perplexity":
             return f"{value:.3f}"
         case "rise":

@@ -73,13 +73,8 @@ def _speed_title(run: Run, title: str) -> str:
 def summary_section(run: Run) -> Section:
     columns = [Column("workload", groups=True), Column("kernel"), Column("over"), Column("cases", True)]
     columns += [Column("speedup", True), Column("95% interval", True, Room.WIDE)]
-    columns += [
-        Column("time-weighted", True),
-        Column("least", True),
-        Column("most", True),
-        Column("from Python", True, Room.WIDE),
-    ]
-    columns.append(Column("worst error", True))
+    columns += [Column(title, True) for title in ("time-weighted", "least", "most")]
+    columns += [Column("from Python", True, Room.WIDE), Column("energy", True), Column("worst error", True)]
     rows = []
     for workload, records in by_workload(run):
         for kernel in workload.kernels[1:]:
@@ -93,10 +88,13 @@ def summary_section(run: Run) -> Section:
                 row.append(figure_cell("speedup", _time_weighted(workload, timed), crosses))
                 row += [figure_cell("speedup", pick(values), crosses) for pick in (min, max)]
                 row.append(figure_cell("speedup", _eager_speedup(run, timed), crosses))
+                row.append(figure_cell("speedup", _times_less(run, timed, "energy_mj"), crosses))
                 rows.append([*row, figure_cell("rel_error", max(errors, default=None))])
     caption = "Geometric mean of the speedups over each workload's baseline, and the largest relative error."
     if any(case.weight for case in run.cases):
         caption += " Time-weighted: the speedup of the total time over a trace's steps or a model's layers."
+    if any(record.energy_mj for record in run.records):
+        caption += " Energy is how many times less a call takes than the baseline's."
     footnotes = speed_footnotes(run, run.records) + _python_footnotes(run.records)
     return Section(_speed_title(run, "Summary"), caption, Table(columns, rows), footnotes=footnotes)
 
@@ -110,11 +108,17 @@ def _time_weighted(workload: Workload, records: Sequence[Record]) -> float | Non
 
 
 def _eager_speedup(run: Run, records: Sequence[Record]) -> float | None:
-    """The geometric mean for calls from a Python loop, if Python is the limit of any."""
-    pairs = [(record, base) for record in records if (base := run.record(record.case_id, record.baseline))]
-    ratios = [base.eager_us / record.eager_us for record, base in pairs if base.eager_us and record.eager_us]
-    limited = any(waits_for_python(record) for pair in pairs for record in pair)
-    return geomean(ratios) if limited and len(ratios) == len(records) else None
+    """Where Python is the limit of any of these records, or of their baselines."""
+    both = (run.record(record.case_id, kernel) for record in records for kernel in (record.kernel, record.baseline))
+    return _times_less(run, records, "eager_us") if any(each and waits_for_python(each) for each in both) else None
+
+
+def _times_less(run: Run, records: Sequence[Record], metric: str) -> float | None:
+    """The geometric mean of the baseline's figure over the record's, if all have it."""
+    pairs = [
+        (getattr(run.record(each.case_id, each.baseline), metric, None), getattr(each, metric)) for each in records
+    ]
+    return geomean([theirs / own for theirs, own in pairs]) if all(map(all, pairs)) else None
 
 
 def _python_footnotes(records: Sequence[Record]) -> list[str]:

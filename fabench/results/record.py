@@ -61,6 +61,7 @@ class Record(ProfileFigures):
     eager_us: float | None = None
     gpu_util_pct: float | None = None
     plan_us: float | None = None
+    energy_mj: float | None = None
     tflops: float | None = None
     effective_gbps: float | None = None
     peak_mib: float | None = None
@@ -112,7 +113,7 @@ class Record(ProfileFigures):
 
     def failed(self, status: Status, reason: str) -> "Record":
         """The same without its times, which only a right kernel has."""
-        times = dict.fromkeys(("tflops", "effective_gbps", "eager_us", "gpu_util_pct", "plan_us"))
+        times = dict.fromkeys(("tflops", "effective_gbps", "eager_us", "gpu_util_pct", "plan_us", "energy_mj"))
         return self.model_copy(update={"status": status, "reason": reason, "samples_us": (), **times})
 
     def row(self) -> dict[str, Any]:

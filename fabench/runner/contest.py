@@ -1,18 +1,20 @@
 """One case, seen from the sweep: its kernels enter, take turns in their processes, and are checked once more.
 
-    Enter -> Slice, Slice, ... -> Loop -> Conclude -> Leave
+    Enter -> Slice, Slice, ... -> Energy, ... -> Loop -> Conclude -> Leave
 
 A kernel that fails is out with its record. If the rounds were under way, or another kernel's process went with it, the
 others start again, so that their samples stay paired. A process that is killed from outside is nobody's fault the first
 time: the case runs again.
 """
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from fabench.check.peaks import beyond_peak
+from fabench.measure import energy
 from fabench.measure.rounds import Pace, Samples, run_rounds
 from fabench.results import Environment, Record, median
 from fabench.runner import protocol
@@ -53,7 +55,7 @@ class Contest:
         self._repeated = False
 
     def run(self, warm_up_s: Callable[[], float], eager: bool) -> list[Record]:
-        """`eager` also times the calls from a Python loop."""
+        """`eager` also times the calls from a Python loop, and takes their energy if the suite asks for it."""
         self._workers.keep_only(self._workload.kernels)
         while self._standing():
             with suppress(_StartAgain):
@@ -102,9 +104,11 @@ class Contest:
         )
 
     def _conclude(self, samples: Samples, eager: bool) -> None:
+        if eager and self._suite.wants_energy(self._workload):
+            self._energy()
         was_idle = False
         # The slowest are the likeliest to keep the GPU busy, which keeps their loops short.
-        for kernel in reversed(samples) if eager else ():
+        for kernel in [name for name in reversed(samples) if eager and name in self._entered]:
             was_idle = self._step(kernel, protocol.Loop(kernel, median(samples[kernel]).value, was_idle)) is not False
         records = {}
         for kernel, (_, entry) in list(self._entered.items()):
@@ -112,6 +116,15 @@ class Contest:
                 fault = beyond_peak(record, self._environment, entry.from_hbm)
                 records[kernel] = record.failed("wrong", fault) if fault else record
         self._records |= records
+
+    def _energy(self) -> None:
+        """Each round starts one kernel later, since a GPU that has warmed up draws more."""
+        order = deque(self._entered)
+        for _ in range(energy.ROUNDS):
+            for kernel in order:
+                if kernel in self._entered:
+                    self._step(kernel, protocol.Energy(kernel))
+            order.rotate(-1)
 
     def _step(self, kernel: str, request: Request) -> Any:
         """None if that was the end of this kernel alone."""

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from fabench.results import Status
 from fabench.revisions.checkout import Revision
-from fabench.runner.protocol import Conclude, Done, Loop, Notice, Open, Request, Running, Slice
+from fabench.runner.protocol import Done, Notice, Open, Request, Running, Step
 from fabench.suite import Suite
 
 _POLL_S = 0.2
@@ -107,7 +107,7 @@ class Worker:
         if not self._opened:
             self._opened = True
             self._result(notify)
-        if not isinstance(request, Slice | Loop | Conclude):
+        if not isinstance(request, Step):
             self._spent.clear()
         if self._pauses:
             self._signal(signal.SIGCONT)

@@ -67,7 +67,7 @@ class Entry:
 class Enter:
     """Begins an attention case. Its result is the `Entry` of each kernel that did not drop out.
 
-    This and the next three give None after a notice that a kernel has.
+    This and the next four give None after a notice that a kernel has.
     """
 
     case: Case
@@ -81,6 +81,13 @@ class Slice:
 
     kernel: str
     seconds: float
+
+
+@dataclass(frozen=True)
+class Energy:
+    """Runs a kernel for one slice that is long enough for the GPU's energy counter."""
+
+    kernel: str
 
 
 @dataclass(frozen=True)
@@ -134,7 +141,8 @@ class Explore:
     kernel: str
 
 
-Request = Open | Describe | Load | Compile | Measure | Enter | Slice | Loop | Conclude | Leave | Probe | Explore
+Step = Slice | Energy | Loop | Conclude  # of a case that has been entered
+Request = Open | Describe | Load | Compile | Measure | Enter | Step | Leave | Probe | Explore
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pydantic import Field
 from fabench.catalogue import KERNELS
 from fabench.errors import SuiteError, unknown_name
 from fabench.suite.case import Case, Filter, Frozen, format_value
-from fabench.suite.readers import OR_NONE, choice, number
+from fabench.suite.readers import OR_NONE, Boolean, choice, number
 
 Precision = Literal["fp16", "bf16", "fp8"]
 Over = Literal["each", "geomean", "mean", "time"]
@@ -114,6 +114,7 @@ class Suite(Frozen):
     pacing: Annotated[Pacing, choice(get_args(Pacing))] = Field(
         default="sustained", description="Long slices, or call by call at one clock."
     )
+    energy: Boolean = Field(default=False, description="Also measure the energy of a call, in longer slices.")
     rounds: int = 6  # a whole model runs just so many, and attention alone more if it needs them
     kernels: dict[str, KernelSpec] = {}  # those that the suite defines; `kernel` also knows the built-in ones
     workloads: tuple[Workload, ...]
@@ -128,6 +129,9 @@ class Suite(Frozen):
 
     def kernel(self, name: str) -> KernelSpec:
         return self.kernels.get(name) or KernelSpec(name=name, use=name)
+
+    def wants_energy(self, workload: Workload) -> bool:
+        return self.energy or any(gate.metric == "energy_mj" for gate in workload.gates)
 
     def with_gates_of(self, other: "Suite") -> "Suite":
         """This suite's cases under the other's gates, workload by workload."""

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fabench.catalogue import FIGURES
-from fabench.results import Estimate, Record, Run, average, median
+from fabench.results import Estimate, Record, Run, average, estimate_of
 from fabench.suite import METRICS, PROFILE_METRICS, SPEEDUP_METRICS, Case, Gate, Workload
 from fabench.verdict.totals import time_weighted
 from fabench.verdict.wording import CROSSES_MARK, count, crosses_precisions, four_digits, status_of
@@ -157,13 +156,7 @@ def _estimate(gate: Gate, record: Record, other: Record | None = None) -> Estima
         theirs = getattr(other, gate.metric)
         top, bottom = (theirs, value) if METRICS[gate.metric] == "lower" else (value, theirs)
         return Estimate(1.0 if top == bottom else top / bottom if bottom else math.inf, None, None)
-    is_rate = FIGURES[gate.metric].rate
-    if record.samples_us and (is_rate or gate.metric == "latency_us"):
-        middle, low, high = median(record.samples_us)
-        if low and high:
-            ends = (middle / high, middle / low) if is_rate else (low / middle, high / middle)
-            return Estimate(value, value * ends[0], value * ends[1])
-    return Estimate(value, None, None)
+    return estimate_of(record, gate.metric)
 
 
 def stored_speedup(record: Record) -> Estimate | None:

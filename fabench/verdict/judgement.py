@@ -71,6 +71,10 @@ def _notices(run: Run) -> list[str]:
         notices.append("The GPU's compute mode allows one process, so your kernels shared it with the others.")
     caveats = Counter((each.kernel, each.reason) for each in run.records if each.status == "ok" and each.reason)
     notices += [f"{kernel}, on {count(cases, 'case')}: {reason}." for (kernel, reason), cases in caveats.items()]
+    metered = {workload.name for workload in run.suite.workloads if run.suite.wants_energy(workload)}
+    wanting = [each for each in run.records if each.status == "ok" and each.case.workload in metered]
+    if unmetered := sum(each.energy_mj is None for each in wanting):
+        notices.append(f"No energy for {count(unmetered, 'record')}: it takes a GPU whose energy counter NVML reads.")
     failed = [record for record in run.records if record.status == "ok" and record.profile_status == "failed"]
     if failed:
         notices.append(

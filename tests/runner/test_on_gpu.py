@@ -2,6 +2,7 @@
 
 import pytest
 
+from fabench.results import with_statistics
 from fabench.runner import Bench
 from fabench.suite import parse_suite
 from tests.runner.in_process import write_suite
@@ -55,3 +56,12 @@ def test_every_peer_is_right_or_declines_on_the_less_common_layouts():
     assert [(record.case_id, record.kernel, record.reason) for record in failed] == []
     assert sum(record.status == "ok" for record in records if record.kernel == "fa2") == 3
     assert {record.timing for record in records if record.status == "ok"} == {"graph"}
+
+
+@pytest.mark.gpu
+def test_a_calls_energy_is_a_power_that_the_board_can_draw():
+    suite = parse_suite("{energy: true, baseline: sdpa, workloads: [{seq_len: 4K, causal: true, kernels: fused}]}")
+    with Bench(suite, suite.cases) as bench:
+        records = with_statistics(bench.measure(suite.cases[0]))
+    for record in records:
+        assert 0.2 < 1e3 * record.energy_mj / record.latency_us / bench.environment.power_limit_w < 1.15

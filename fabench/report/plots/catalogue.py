@@ -27,6 +27,7 @@ def _spell_time(us: float) -> str:
 _LENGTH = Scale("length in tokens", log=True, spell=lambda tokens: format_length(round(tokens)))
 _OUTLIERS = Scale("share of outliers in the inputs", log=True, spell=lambda share: f"{100 * share:g}%")
 _LATENCY = Scale("latency", log=True, shared=False, spell=_spell_time, figure="us")
+_ENERGY = Scale("mJ", log=True, shared=False, figure="mJ")
 _SPEEDUP = Scale("speedup", log=True, guides={1: "baseline"}, spell=lambda value: f"{value:g}x", figure="times")
 # Linear: a log axis that reaches down to the 16-bit errors would squeeze the 8-bit ones into one line.
 _ERROR = Scale("relative error", figure="error")
@@ -61,6 +62,7 @@ class _Plotter:
         yield self.against_length(
             "latency", "Time to first token" if models else "Latency", records, "latency_us", _LATENCY
         )
+        yield self.against_length("energy", "Energy of one call", records, "energy_mj", _ENERGY)
         yield from map(self.throughput, OPS.values())
         yield self.against_length("token", "Time per token", models, "token_ms", Scale("ms", figure="ms"))
         yield self.against_length("memory", "Peak memory, weights included", models, "peak_mib", Scale("MiB"))

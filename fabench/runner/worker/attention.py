@@ -43,6 +43,11 @@ class AttentionRun(CaseRun):
         with self._watching(kernel, sealed=self._timing(kernel) != "graph"):
             return self._trials[kernel].time_slice(seconds, self._nvml)
 
+    def energy(self, kernel: str) -> None:
+        if self._timing(kernel) != "wall":
+            with self._watching(kernel):
+                self._trials[kernel].energy(self._nvml)
+
     def loop(self, kernel: str, latency_us: float, was_idle: bool) -> bool:
         """Whether the loop left the GPU idle."""
         loops = EagerLoops(self._nvml, was_idle)

@@ -48,6 +48,8 @@ class Server:
                 return self._enter(request)
             case protocol.Slice(kernel, seconds), AttentionRun() as run:
                 return run.guarded(lambda: run.time_slice(kernel, seconds))
+            case protocol.Energy(kernel), AttentionRun() as run:
+                return run.guarded(lambda: run.energy(kernel))
             case protocol.Loop(kernel, latency_us, was_idle), AttentionRun() as run:
                 return run.guarded(lambda: run.loop(kernel, latency_us, was_idle))
             case protocol.Conclude(kernel, samples_us), AttentionRun() as run:

@@ -1,9 +1,9 @@
 """One kernel on one case: prepared, tuned, and then timed a slice at a time. Its `Audit` sees every output."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from fabench.contenders import Contender, Settings
 from fabench.inputs.layout import Inputs
 from fabench.inputs.work import work_of
 from fabench.measure.eager import EagerLoops
+from fabench.measure.energy import call_energy_mj
 from fabench.measure.replay import Call, Replay, Timing, synchronize
 from fabench.measure.rotation import Rotation
 from fabench.measure.telemetry import Nvml, Reading, summarise
@@ -21,6 +22,7 @@ from fabench.results import median
 from fabench.runner.protocol import Entry
 from fabench.runner.worker.search import best_settings
 
+_Result = TypeVar("_Result")
 _PLANS = 5
 _READING_PERIOD_S = 0.04  # asking NVML can take as long as a short slice
 
@@ -42,6 +44,7 @@ class Trial:
         self._figures = figures
         self._readings: list[Reading] = []
         self._next_reading = 0.0
+        self._energies_mj: list[float] = []
         case = rotation.inputs.case
         figures |= {"precision": contender.precision(case), "preparation": contender.preparation(case)}
 
@@ -73,19 +76,20 @@ class Trial:
         self.entry = Entry(self._work, call_us, from_hbm=case.l2 == "cold" and shortfall is None)
 
     def time_slice(self, seconds: float, nvml: Nvml | None = None) -> float:
-        """What is timed must be right too: work that is left out, or on another stream, would be fast and absent."""
-
         def read() -> None:
             if nvml and (now := time.perf_counter()) >= self._next_reading:
                 self._next_reading = now + _READING_PERIOD_S
                 self._readings.append(nvml.read())
 
-        replay = next(self._turns)
-        self._audit.poison(replay.outs)
-        call_us = replay.time_slice(seconds, read)
-        again = "replayed from a CUDA graph" if self._timing == "graph" else "called again"
-        self._audit.outputs(list(replay.outs), again)
-        return call_us
+        return self._audited(lambda replay: replay.time_slice(seconds, read))
+
+    def energy(self, nvml: Nvml) -> None:
+        """One more slice towards the median."""
+        if nvml.energy_mj() is None:
+            return
+        if millijoules := self._audited(lambda replay: call_energy_mj(replay.time_slice, nvml.energy_mj)):
+            self._energies_mj.append(millijoules)
+            self._figures["energy_mj"] = median(self._energies_mj).value
 
     def loop(self, loops: EagerLoops, latency_us: float) -> None:
         self._figures |= loops.measure(self._calls, latency_us)
@@ -107,6 +111,15 @@ class Trial:
         }
         if self._timing == "wall":
             self._figures["eager_us"] = latency_us  # the rounds were that loop
+
+    def _audited(self, run: Callable[[Replay], _Result]) -> _Result:
+        """What is timed must be right too: work that is left out, or on another stream, would be fast and absent."""
+        replay = next(self._turns)
+        self._audit.poison(replay.outs)
+        result = run(replay)
+        again = "replayed from a CUDA graph" if self._timing == "graph" else "called again"
+        self._audit.outputs(list(replay.outs), again)
+        return result
 
     def _operand_sets(self, rotation: Rotation, first: Inputs) -> list[list[Inputs]]:
         """One for each placement. `first` comes last, since a kernel may write every call's output to one buffer."""
