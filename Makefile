@@ -18,7 +18,7 @@ NEWEST := $(VENV)/triton-newest
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 TRITON := $(shell grep '^triton==' constraints/gpu.txt)
 
-.PHONY: sweep test test-newest test-cluster lint install schema
+.PHONY: sweep test test-newest test-cluster test-models lint install schema
 
 sweep: $(INSTALLED)
 	$(BIN)/fabench sweep $(SUITE) $(ARGS)
@@ -31,6 +31,9 @@ test-newest: $(INSTALLED) $(NEWEST)/triton
 
 test-cluster: $(INSTALLED)
 	FABENCH_TEST_CLUSTER=1 $(BIN)/python -m pytest tests/runner/test_executors.py $(ARGS)
+
+test-models: $(INSTALLED)
+	$(BIN)/python -m tests.fused_mqa.integrations.sweep_models $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -18,6 +18,7 @@ from fabench.inputs.generate import DTYPES
 from fabench.measure.replay import synchronize
 from fabench.models.loading import load_model, most_positions
 from fabench.models.observing import Observer, observing
+from fabench.refusals import Unsupported
 from fused_mqa.integrations.transformers_cache import FusedCache
 
 IMPLEMENTATIONS = {"fused": "fused_mqa", "fused-fp8": "fused_mqa_fp8", "fa3": "fabench_fa3", "sdpa": "sdpa"}
@@ -49,9 +50,14 @@ class LanguageModel:
         `settings` are FA3's keywords for `prefill` and for `decode`.
         """
         if kernel == "fa3":
+            if getattr(self._config, "attention_chunk_size", None):
+                raise Unsupported("fa3 is not given the chunks of this model's attention")
             attend = functools.partial(_fa3, import_fa3(), settings or {})
             transformers.AttentionInterface.register(IMPLEMENTATIONS[kernel], attend)
-        self._model.set_attn_implementation(IMPLEMENTATIONS[kernel])
+        try:
+            self._model.set_attn_implementation(IMPLEMENTATIONS[kernel])
+        except ValueError as refusal:  # such as SDPA for a model with sinks
+            raise Unsupported(str(refusal).partition(". ")[0]) from None
         self._fp8 = kernel == "fused-fp8"
         return self._config._attn_implementation
 
@@ -98,6 +104,8 @@ def language_model(name: str, dtype: str, device: torch.device) -> LanguageModel
 def _fa3(
     fa3: Any, settings: dict[str, Settings], module: torch.nn.Module, *arguments: Tensor, **extras: Any
 ) -> tuple[Tensor, None]:
+    if extras.get("s_aux") is not None or any(x is not None for x in (*arguments[3:], extras.get("position_bias"))):
+        raise Unsupported("FA3 takes no sinks, no bias and no mask of a model's own")
     q, k, v = (x.transpose(1, 2) for x in arguments[:3])
     window = extras.get("sliding_window")
     options = {

@@ -24,6 +24,7 @@ from fabench.runner.protocol import Done
 from fabench.runner.worker.case import CaseRun
 from fabench.runner.worker.trial import Trial
 from fabench.suite import KernelSpec
+from fused_mqa import UnsupportedError
 
 _TOKENS = 16
 _NOT_FINITE = "the logits hold NaN or infinity"
@@ -64,7 +65,7 @@ class ModelRun(CaseRun):
             config = "; ".join(f"{op} {spell(each)}" for op, each in settings.items())
             self._figures["fa3"] |= {"settings": settings, "config": config}
             gc.collect()  # the search's tensors must not count towards a peak
-        order, shuffler = list(self._figures), random.Random(0)
+        order = list(self._figures)
         rounds: dict[str, list[Generation]] = {kernel: [] for kernel in order}
         # The warm-up is a whole generation, since the choice of kernel may depend on the length or the step.
         logits = {}
@@ -73,8 +74,7 @@ class ModelRun(CaseRun):
                 logits[kernel] = once().logits
         self._check_logits(logits)
         self._refuse_detours()
-        for _ in range(self._suite.rounds):
-            shuffler.shuffle(order)
+        for order in self._orders():
             for kernel in order:
                 with self._running(kernel):
                     model.use(kernel, self._figures[kernel].get("settings"))
@@ -91,13 +91,23 @@ class ModelRun(CaseRun):
                 "peak_mib": last.peak_bytes and last.peak_bytes / 2**20,
             }
 
+    def _orders(self) -> Iterator[list[str]]:
+        """The kernels of each round, shuffled."""
+        order, shuffler = list(self._figures), random.Random(0)
+        for _ in range(self._suite.rounds):
+            shuffler.shuffle(order)
+            yield order
+
     @contextmanager
     def _observed(self, model: LanguageModel, kernel: str) -> Iterator[None]:
         """Runs the model under a kernel, and records what served its attention."""
         with self._running(kernel):
             model.use(kernel, self._figures[kernel].get("settings"))
-            with model.observing(kernel) as observer:
-                yield
+            try:
+                with model.observing(kernel) as observer:
+                    yield
+            except UnsupportedError as refusal:  # of our attention, or of the cache that every kernel gets
+                raise Unsupported(str(refusal)) from None
             self._figures[kernel]["path"] = observer.path
             if observer.path != IMPLEMENTATIONS[kernel]:
                 self._detours[kernel] = observer.describe()

@@ -14,6 +14,7 @@ from fused_mqa.call.problem import is_tracked
 from fused_mqa.common import devices
 from fused_mqa.dispatch.routes import MAX_DECODE_TOKENS
 from fused_mqa.fallback.pytorch import torch_sdpa
+from fused_mqa.integrations.handover import hand_over
 
 _lock = threading.Lock()
 _replaced: list[Any] = []
@@ -32,15 +33,21 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """As PyTorch's: tensors are [batch, heads, seq, dim], and `is_causal` aligns top-left.
 
-    A mask, dropout, float32 and whatever else the kernels lack go to PyTorch unchanged.
+    A mask, dropout, float32 and whatever else the kernels lack go to PyTorch unchanged, with one warning.
     """
-    if attn_mask is None and dropout_p == 0:
+    if attn_mask is not None or dropout_p != 0:
+        reason: str | None = "our kernels take no attn_mask and no dropout"
+    else:
         q, k, v = autocast(query), autocast(key), autocast(value)
-        if can_run(q, k, v, enable_gqa) and devices.runs_triton(q.device):
-            out = _laid_out_as(q)
-            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-            return top_left(q, k, v, is_causal, softmax_scale=scale, out=out).transpose(1, 2)
-    return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        reason = obstacle(q, k, v, enable_gqa) or (
+            None if devices.runs_triton(q.device) else "the tensors are on no GPU"
+        )
+    if reason:
+        hand_over(reason)
+        return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    out = _laid_out_as(q)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return top_left(q, k, v, is_causal, softmax_scale=scale, out=out).transpose(1, 2)
 
 
 def _laid_out_as(q: Tensor) -> Tensor | None:
@@ -69,24 +76,28 @@ def use_for_sdpa() -> Iterator[None]:
 
 
 def can_run(q: Any, k: Any, v: Any, grouped: bool) -> bool:
-    """Whether the kernels take these [batch, heads, seq, dim] tensors. Subclasses have rules of their own."""
+    """Whether the kernels take these [batch, heads, seq, dim] tensors."""
+    return obstacle(q, k, v, grouped) is None
+
+
+def obstacle(q: Any, k: Any, v: Any, grouped: bool, narrower_v: bool = False) -> str | None:
+    """Why the kernels do not take these [batch, heads, seq, dim] tensors. It names no length, since those vary."""
     plain = (Tensor, torch.nn.Parameter)
     if not all(
         (type(x) in plain or torch.compiler.is_compiling()) and not x.is_nested and x.ndim == 4 for x in (q, k, v)
     ):
-        return False
-    (batch, heads, _, dim), kv_heads = q.shape, k.shape[1]
-    return (
-        q.dtype in checks.DTYPES
-        and q.dtype == k.dtype == v.dtype
-        and q.device == k.device == v.device
-        and k.shape == v.shape
-        and (k.shape[0], k.shape[3]) == (batch, dim)
-        and 0 < dim <= checks.MAX_HEAD_DIM
-        and dim % 8 == 0
-        and kv_heads > 0
-        and (kv_heads == heads or kv_heads == 1 or (grouped and heads % kv_heads == 0))
-    )
+        return "our kernels take plain tensors of four dimensions"  # subclasses have rules of their own
+    if q.dtype not in checks.DTYPES or not q.dtype == k.dtype == v.dtype:
+        return "q, k and v are not all float16 or all bfloat16; load the model in 16 bits"
+    (batch, heads, _, dim), kv_heads, v_dim = q.shape, k.shape[1], v.shape[3]
+    if not 0 < dim <= checks.MAX_HEAD_DIM or dim % 8:
+        return f"the width of a head is not a multiple of 8 up to {checks.MAX_HEAD_DIM}"
+    if v_dim != dim and not (narrower_v and 0 < v_dim < dim and v_dim % 8 == 0):
+        return "our kernels do not take values of this width beside these keys"
+    agree = q.device == k.device == v.device and k.shape[:3] == v.shape[:3] and (k.shape[0], k.shape[3]) == (batch, dim)
+    if not (agree and kv_heads > 0 and (kv_heads == heads or kv_heads == 1 or (grouped and heads % kv_heads == 0))):
+        return "q, k and v differ in their devices, batches or heads"
+    return None
 
 
 def is_decode(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -1,98 +1,30 @@
 """`attn_implementation="fused_mqa"` and `"fused_mqa_fp8"`. Importing this module registers them.
 
-A layer's mask is None or 4-D, with the meaning that it has for transformers' SDPA, or it is a 2-D tensor of the keys
-that are no padding. The last kind is causal, aligned bottom-right, and never takes quadratic memory.
+A layer's mask is None, with the meaning that it has for transformers' SDPA; or one of `transformers_mask`; or any 4-D
+tensor, which our kernels cannot take; or a 2-D tensor of the keys that are no padding, which is causal.
 """
 
-import warnings
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import AttentionMaskInterface, causal_mask_function, sdpa_mask
-from transformers.modeling_utils import AttentionInterface
+from transformers.masking_utils import AttentionMaskInterface
+from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from fused_mqa.api import attention_varlen, autocast, fused_mqa_kernel
 from fused_mqa.config import UnsupportedError
-from fused_mqa.fallback import FallbackWarning
-from fused_mqa.integrations.sdpa import bottom_right, can_run, is_decode, top_left
-from fused_mqa.kv_cache import KVCache
+from fused_mqa.integrations.deferred import Deferred
+from fused_mqa.integrations.handover import hand_over
+from fused_mqa.integrations.pattern import NO_WINDOW, Pattern
+from fused_mqa.integrations.sdpa import is_decode, obstacle, top_left
+from fused_mqa.integrations.transformers_mask import Mask, additive, make_mask, span_of
+from fused_mqa.integrations.transformers_models import check_at_load, eager_attention, own_arguments
+from fused_mqa.integrations.transformers_stored import Stored
 
 NAMES = ("fused_mqa", "fused_mqa_fp8")
-
-
-class _Padding:
-    """What follows from a 2-D mask. It rides on that tensor, so that only the first layer waits for the GPU."""
-
-    def __init__(self, kept: Tensor, window: int | None) -> None:
-        self.kept = kept.detach()  # another tensor object, so that no cycle keeps the mask alive
-        self.window_size = (-1, -1) if window is None else (window - 1, 0)
-        self._packings: dict[int, tuple[tuple[Tensor, ...], Tensor]] = {}
-
-    @cached_property
-    def is_absent(self) -> bool:
-        return bool(self.kept.all())
-
-    @cached_property
-    def leftpad(self) -> Tensor | None:
-        """None unless all padding is on the left."""
-        is_left = bool((self.kept[:, 1:] >= self.kept[:, :-1]).all())
-        return (~self.kept).sum(1, dtype=torch.int32) if is_left else None
-
-    @cached_property
-    def shifts_window(self) -> bool:
-        """Closing a gap inside a sequence would bring earlier keys into a window."""
-        if self.window_size[0] < 0:
-            return False
-        starts = self.kept[:, :1].sum(1) + (self.kept[:, 1:] > self.kept[:, :-1]).sum(1)
-        return bool((starts > 1).any())
-
-    def dense(self, q_len: int) -> Tensor:
-        keys = torch.arange(self.kept.shape[1], device=self.kept.device)
-        behind = keys[len(keys) - q_len :, None] - keys
-        seen = (behind >= 0) & ((behind <= self.window_size[0]) | (self.window_size[0] < 0))
-        return self.kept[:, None, None, :] & seen
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """Packs the sequences. A query that is padding gives 0."""
-        (queries, cu_q), (keys, cu_k) = self._packed(q.shape[1]), self._packed(self.kept.shape[1])
-        out = attention_varlen(q[queries], k[keys], v[keys], cu_q, cu_k, q.shape[1], k.shape[1], **options)
-        return q.new_zeros(q.shape).index_put(queries, out)
-
-    def _packed(self, last: int) -> tuple[tuple[Tensor, ...], Tensor]:
-        """The indices of what is kept among the `last` tokens, and their `cu_seqlens`."""
-        if last not in self._packings:
-            kept = self.kept[:, -last:]
-            offsets = torch.nn.functional.pad(kept.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
-            self._packings[last] = kept.nonzero(as_tuple=True), offsets
-        return self._packings[last]
-
-
-def make_mask(**arguments: Any) -> Tensor | None:
-    """Anything but causal attention, with or without padding and a sliding window, gets SDPA's mask."""
-    q_len, q_offset = arguments.get("q_length"), arguments.get("q_offset", 0)
-    kv_len, kv_offset = arguments["kv_length"], arguments.get("kv_offset", 0)
-    config, window = arguments.get("config"), arguments.get("local_size")
-    kept: Any = arguments.get("attention_mask")
-    if window is None:
-        is_causal = arguments.get("mask_function", causal_mask_function) is causal_mask_function
-    else:
-        is_causal = window == getattr(config, "sliding_window", None) and not getattr(config, "attention_chunk_size", 0)
-    ends_together = q_len is not None and isinstance(q_offset, int) and q_offset + q_len == kv_offset + kv_len
-    covers_keys = kept is None or kept.shape[1] >= kv_offset + kv_len
-    is_ours = is_causal and arguments.get("allow_is_causal_skip", True) and ends_together and covers_keys
-    if not is_ours or torch.compiler.is_compiling():
-        return sdpa_mask(**arguments)
-    if kept is None:
-        if window is None and q_len in (1, kv_len):
-            return None
-        kept = torch.ones(1, dtype=torch.bool, device=arguments["device"]).expand(arguments["batch_size"], kv_len)
-    else:
-        kept = kept[:, kv_offset : kv_offset + kv_len]
-    kept.fused_mqa_padding = _Padding(kept, window)
-    return kept
+_CAUSAL = (-1, 0)
 
 
 def attend(
@@ -107,46 +39,109 @@ def attend(
     *,
     fp8: bool = False,
     **extras: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, seq, dim] and returns [batch, seq, heads, dim], as transformers wants."""
-    if extras.get("s_aux") is not None:
-        raise UnsupportedError("fused_mqa has no learned attention sinks, which this model uses")
-    padding = None
-    if attention_mask is not None and attention_mask.ndim == 2:  # moved to another GPU, it has lost its rider
-        padding = getattr(attention_mask, "fused_mqa_padding", None)
-        padding = padding or _Padding(attention_mask.bool(), extras.get("sliding_window"))
+    if extras.get("block_indices") is not None:
+        raise UnsupportedError("this model selects blocks of keys, and makes their mask for 'sdpa' and 'eager' only")
+    source = type(module).__module__
+    # transformers' own layers leave the attribute out only where they are not causal.
+    causal = getattr(module, "is_causal", not source.startswith("transformers.")) if is_causal is None else is_causal
+    mask = _understood(attention_mask, query, key, extras.get("sliding_window"))
     options: dict[str, Any] = {"softmax_scale": scaling, "softcap": extras.get("softcap") or 0.0}
-    is_plain = not dropout and extras.get("position_bias") is None and (attention_mask is None or padding is not None)
-    mask: dict[str, Any] = {"causal": True, "window_size": padding.window_size if padding else (-1, -1)}
+    if extras.get("s_aux") is not None:
+        options["sinks"] = extras["s_aux"]
+    is_packed = extras.get("cu_seq_lens_q") is not None and extras.get("cu_seq_lens_k") is not None
+    own = [name for name in own_arguments(source) if extras.get(name) is not None]
+    reason = "our kernels have no dropout" if dropout else f"our kernels take no {own[0]}" if own else None
 
-    cache: KVCache | None = getattr(key, "fused_mqa_cache", None)
-    if cache is not None:  # an FP8 `FusedCache`, which hands over its new tokens only
-        if is_plain and (padding is None or padding.leftpad is not None):
-            leftpad = None if padding is None else padding.leftpad
-            return cache.attend(query.transpose(1, 2), cache_leftpad=leftpad, **mask, **options), None
-        held = zip(*map(cache.read, range(len(key))), strict=True)
-        key, value = (torch.stack(x).transpose(1, 2).to(query.dtype) for x in held)
+    if isinstance(key, Stored) and not (reason or is_packed):
+        out = key.attend(query.transpose(1, 2), value, mask, causal, options)
+        if out is not None:
+            return out, None
+    q, k, v = (autocast(x.computed() if isinstance(x, Deferred) else x) for x in (query, key, value))
+    reason = reason or obstacle(q, k, v, grouped=True, narrower_v=True)
+    if is_packed:
+        is_plain = mask is None or (isinstance(mask, Pattern) and mask.is_only_a_window)
+        if is_plain and not reason:
+            window = mask.window_size if isinstance(mask, Pattern) else _window(causal, extras.get("sliding_window"))
+            return _attend_documents(q, k, v, extras, window_size=window, fp8=fp8, **options), None
+        mask = _within_documents(_pattern(q, k, causal) if mask is None else mask, q, k, extras)
+    if not reason:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if mask is None:
+            return top_left(q, k, v, q.shape[1] > 1 and causal, fp8=fp8, **options), None
+        if isinstance(mask, Pattern):
+            if not (reason := mask.obstacle):
+                return mask.attend(q, k, v, fp8, **options), None
+        elif (span := span_of(mask)) is not None and mask.shape == (len(q), 1, 1, k.shape[1]) and is_decode(q, k, v):
+            return fused_mqa_kernel(q, k, v, cache_leftpad=span[0], cache_seqlens=span[1], **options), None
+        elif torch.compiler.is_compiling():
+            reason = "a mask with padding, a window or a static cache is dense where torch.compile traces its making"
+        else:
+            reason = "the model or its caller has a mask of its own, such as one with a bias or with chosen keys"
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
-    query, key, value = autocast(query), autocast(key), autocast(value)
-    if not (is_plain and can_run(query, key, value, True)) or (padding is not None and padding.shifts_window):
-        if options["softcap"]:
-            raise UnsupportedError("fused_mqa cannot take this mask, dropout or dtype, and SDPA has no softcap")
-        if query.dtype == torch.float32 and not torch.compiler.is_compiling():
-            warnings.warn("float32 attention goes to PyTorch: load the model in 16 bits", FallbackWarning, stacklevel=1)
-        dense = attention_mask if padding is None else padding.dense(query.shape[2])
-        return sdpa_attention_forward(module, query, key, value, dense, dropout, scaling, is_causal=is_causal, **extras)
+    dense = mask.dense() if isinstance(mask, Pattern) else mask
+    if not (options["softcap"] or "sinks" in options or set(own) - {"position_bias"}):
+        hand_over(reason)
+        return sdpa_attention_forward(module, q, k, v, dense, dropout, scaling, is_causal=causal, **extras)
+    eager = eager_attention(source)
+    if eager is None:
+        raise UnsupportedError(f"{reason}, and PyTorch's attention has no softcap or sinks")
+    hand_over(reason, "the model's eager code")
+    dense = additive(_pattern(q, k, causal).dense() if dense is None else dense, q.dtype)
+    return eager(module, q, k, v, dense, dropout=dropout, scaling=scaling, **extras)
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if padding is None:
-        causal = q.shape[1] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
-        return top_left(q, k, v, causal, fp8=fp8, **options), None
-    if padding.is_absent:
-        return bottom_right(q, k, v, fp8, **mask, **options), None
-    if is_decode(q, k, v) and padding.leftpad is not None:
-        return fused_mqa_kernel(q, k, v, cache_leftpad=padding.leftpad, **mask, **options), None
-    return padding.attend(q, k, v, fp8=fp8, **mask, **options), None
+
+def _understood(mask: Tensor | None, q: Tensor, k: Tensor, window: int | None) -> Pattern | Tensor | None:
+    """The pattern of a mask that has one."""
+    if mask is None:
+        return None
+    (batch, _, q_len, _), kv_len = q.shape, k.shape[2]
+    if isinstance(mask, Mask):
+        pattern = mask.pattern
+        fits = (pattern.batch, pattern.q_len, pattern.kv_len) == (batch, q_len, kv_len)
+        return pattern.on(q.device) if fits and mask.is_intact else mask.computed()
+    if mask.ndim == 2:
+        return Pattern(batch, q_len, kv_len, kv_len - q_len, q.device, _window(True, window), kept=mask.bool())
+    return mask
+
+
+def _window(causal: bool, size: int | None) -> tuple[int, int]:
+    left = size - 1 if size else -1
+    return left, 0 if causal else left
+
+
+def _pattern(q: Tensor, k: Tensor, causal: bool) -> Pattern:
+    """What a mask of None means."""
+    batch, _, q_len, _ = q.shape
+    return Pattern(batch, q_len, k.shape[2], 0, q.device, _CAUSAL if causal and q_len > 1 else NO_WINDOW)
+
+
+def _attend_documents(q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any], **options: Any) -> Tensor:
+    """`cu_seq_lens_q` and `cu_seq_lens_k` count through the whole batch, as for FlashAttention."""
+    packed: list[Any] = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+    offsets = [extras[f"cu_seq_lens_{side}"].to(q.device, torch.int32) for side in "qk"]
+    if q.shape[2] != k.shape[2] and [int(each[-1]) for each in offsets] != [len(x) for x in packed[:2]]:
+        raise UnsupportedError("cu_seq_lens_q and cu_seq_lens_k must count this call's queries and all of its keys")
+    longest = [extras.get(f"max_length_{side}") or x.shape[2] for side, x in zip("qk", (q, k), strict=True)]
+    out = attention_varlen(*packed, *offsets, *longest, **options)
+    return out.unflatten(0, (len(q), -1))
+
+
+def _within_documents(mask: Pattern | Tensor, q: Tensor, k: Tensor, extras: dict[str, Any]) -> Pattern | Tensor:
+    batch, _, length, _ = q.shape
+    if length != k.shape[2]:
+        raise UnsupportedError("cu_seq_lens_q and cu_seq_lens_k cannot be combined with both this mask and a cache")
+    tokens = torch.arange(batch * length, device=q.device).view(batch, length)
+    documents = torch.searchsorted(extras["cu_seq_lens_q"].to(tokens), tokens, right=True)
+    if isinstance(mask, Pattern):
+        return mask.split(documents)
+    apart = documents[:, None, :, None] != documents[:, None, None, :]
+    return torch.where(apart, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min, mask)
 
 
 for _name in NAMES:
     AttentionInterface.register(_name, partial(attend, fp8=_name.endswith("fp8")))
     AttentionMaskInterface.register(_name, make_mask)
+check_at_load(PreTrainedModel, NAMES)

@@ -3,25 +3,33 @@
 from typing import Any
 
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from fused_mqa.call.checks import MAX_HEAD_DIM
 from fused_mqa.config import UnsupportedError
 from fused_mqa.integrations.transformers import NAMES
+from fused_mqa.integrations.transformers_stored import Stored
 from fused_mqa.kv_cache import KVCache
 
 
 class _Layer(CacheLayerMixin):
-    is_sliding = False
     is_croppable = True
 
-    def __init__(self, config: Any, max_len: int, fp8: bool) -> None:
+    def __init__(self, config: Any, max_len: int, fp8: bool, window: int | None) -> None:
         super().__init__()
+        del self.keys, self.values
+        self.is_sliding, self._window = window is not None, window
         self._config, self._max_len, self._fp8 = config, max_len, fp8
         self._length = 0
         self.cache: KVCache | None = None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, heads, _, dim = key_states.shape
+        if value_states.shape != key_states.shape or dim % 8 or dim > MAX_HEAD_DIM:
+            raise UnsupportedError(
+                f"a FusedCache holds keys and values of one width, a multiple of 8 up to {MAX_HEAD_DIM}, and this model"
+                f" caches widths of {dim} and {value_states.shape[-1]}: use the default cache"
+            )
         self.dtype, self.device = key_states.dtype, key_states.device
         self.cache = KVCache(batch, self._max_len, heads, dim, dtype=self.dtype, device=self.device, fp8=self._fp8)
         self.is_initialized = True
@@ -35,18 +43,19 @@ class _Layer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         assert self.cache is not None
         self.cache.append(key_states.transpose(1, 2), value_states.transpose(1, 2))
-        was_empty, self._length = self._length == 0, self._length + key_states.shape[2]
-        if was_empty:
-            return key_states, value_states
-        if self._fp8:
-            tagged: Any = key_states.detach()
-            tagged.fused_mqa_cache = self.cache
-            return tagged, value_states
-        return self.cache.k[:, : self._length].transpose(1, 2), self.cache.v[:, : self._length].transpose(1, 2)
+        was_empty, start, end = self._length == 0, self._start, self._length + key_states.shape[2]
+        self._length = end
+        return (key_states, value_states) if was_empty else (self._held(start, False), self._held(start, True))
+
+    def __getattr__(self, name: str) -> Any:
+        """Some models read a layer's `keys` and `values` directly."""
+        if name not in ("keys", "values"):
+            raise AttributeError(name)
+        return None if self.cache is None else self._held(self._start, name == "values")
 
     def get_mask_sizes(self, queries: int | Tensor) -> tuple[int, int]:
         """Early releases of transformers 5 give the queries' positions, and later ones their number."""
-        return self._length + (len(queries) if isinstance(queries, Tensor) else queries), 0
+        return self._length - self._start + (len(queries) if isinstance(queries, Tensor) else queries), self._start
 
     def get_seq_length(self) -> int:
         return self._length
@@ -66,6 +75,17 @@ class _Layer(CacheLayerMixin):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         raise UnsupportedError("a FusedCache cannot reorder its sequences: use the default cache for beam search")
 
+    @property
+    def _start(self) -> int:
+        """Like transformers' own cache it shows only a window's keys, since some models have no mask for the rest."""
+        return 0 if self._window is None else max(self._length - self._window + 1, 0)
+
+    def _held(self, start: int, is_values: bool) -> Tensor:
+        assert self.cache is not None
+        if self._fp8:
+            return Stored.of(self.cache, start, self._length, is_values)
+        return (self.cache.v if is_values else self.cache.k)[:, start : self._length].transpose(1, 2)
+
     def _keep(self, length: int) -> None:
         self._length = length
         if self.cache is not None:
@@ -75,13 +95,28 @@ class _Layer(CacheLayerMixin):
 class FusedCache(Cache):
     """Room for `max_len` tokens of each sequence, padding included, in the model that `config` belongs to.
 
-    With `fp8` a prompt attends to its own 16-bit keys and values, and later tokens to the rounded ones.
+    With `fp8` a prompt attends to its own 16-bit keys and values, and later tokens to the rounded ones. Layers
+    without attention, such as recurrent ones, keep their state as in transformers' default cache.
     """
 
     def __init__(self, config: Any, max_len: int, *, fp8: bool = False) -> None:
-        config = config.get_text_config()
-        super().__init__(layers=[_Layer(config, max_len, fp8) for _ in range(config.num_hidden_layers)])
+        config = config.get_text_config(decoder=True)
+        if not hasattr(config, "num_attention_heads"):
+            raise UnsupportedError(
+                f"{config.model_type} models have no attention heads whose keys a FusedCache could hold"
+            )
+        layers = DynamicCache(config=config).layers
+        for index, layer in enumerate(layers):
+            if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+                layers[index] = _Layer(config, max_len, fp8, getattr(layer, "sliding_window", None))
+            elif isinstance(layer, CacheLayerMixin):
+                raise UnsupportedError(
+                    f"layer {index} of this model caches more than keys and values, in a {type(layer).__name__}, and a"
+                    " FusedCache cannot: use the default cache"
+                )
+        super().__init__(layers=layers)
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.cache.nbytes for layer in self.layers if layer.cache is not None)
+        """Of the keys, the values and their scales."""
+        return sum(layer.cache.nbytes for layer in self.layers if isinstance(layer, _Layer) and layer.cache is not None)

@@ -13,6 +13,7 @@ from fused_mqa.config import decode_config, encode_config
 from fused_mqa.dispatch import ops
 from fused_mqa.flash_attn_interface import flash_attn_func, flash_attn_with_kvcache
 from fused_mqa.integrations import sdpa
+from tests.fused_mqa.integrations.fallbacks import fallbacks
 from tests.fused_mqa.prefill.cases import Case, offsets, rel_error
 
 # Inductor needs a C++ compiler for a CPU, and adds nothing to what is tested there.
@@ -172,12 +173,15 @@ LACKED = {
 
 
 @pytest.mark.parametrize("change", LACKED.values(), ids=LACKED)
-def test_what_the_kernels_lack_goes_to_pytorch_unchanged(change, device):
+def test_what_the_kernels_lack_goes_to_pytorch_unchanged_and_says_so(change, device):
     arguments, results = change(*heads_first(Case(8, heads=2, kv_heads=2, dim=16), device)), []
     for function in (F.scaled_dot_product_attention, fused_mqa.scaled_dot_product_attention):
         torch.manual_seed(0)
-        results.append(function(*arguments))
-    assert torch.equal(*results)
+        with fallbacks() as reasons:
+            results.append(function(*arguments))
+    assert torch.equal(*results) and len(reasons) == 1
+    with pytest.raises(fused_mqa.UnsupportedError, match="FUSED_MQA_FALLBACK=0"):
+        fused_mqa.scaled_dot_product_attention(*arguments)
 
 
 def test_use_for_sdpa_reaches_pytorchs_modules_and_ends_even_on_an_error(device):

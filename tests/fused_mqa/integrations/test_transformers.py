@@ -1,4 +1,7 @@
-"""Small models with random weights, on our attention and on transformers' own."""
+"""Small models with random weights, on our attention and on transformers' own.
+
+Outside `fallbacks`, a call that leaves our kernels raises.
+"""
 
 import subprocess
 import sys
@@ -8,9 +11,11 @@ import pytest
 import torch
 import transformers
 
-from fused_mqa import FallbackWarning, UnsupportedError
-from fused_mqa.integrations import transformers as integration
+from fused_mqa import UnsupportedError
+from fused_mqa.dispatch import plan_cache
 from fused_mqa.integrations.transformers_cache import FusedCache
+from tests.fused_mqa.integrations.fallbacks import fallbacks
+from tests.fused_mqa.integrations.tiny_models import tiny_config, tiny_model
 from tests.fused_mqa.prefill.cases import rel_error
 
 SHAPE = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
@@ -20,6 +25,9 @@ FAMILIES = {
     "sliding window": lambda: transformers.MistralConfig(**SHAPE, sliding_window=8),
     "softcap": lambda: transformers.Gemma2Config(**SHAPE, sliding_window=8, attn_logit_softcapping=1.0),
 }
+MORE = {
+    "sinks": lambda: transformers.GptOssConfig(**SHAPE, sliding_window=8, num_local_experts=2, num_experts_per_tok=2)
+}
 PADDING = {"none": slice(0), "left": slice(7), "right": slice(-7, None), "gap": slice(5, 9)}
 
 
@@ -27,7 +35,9 @@ PADDING = {"none": slice(0), "left": slice(7), "right": slice(-7, None), "gap": 
 def build(device):
     def model(implementation, family="llama", dtype=torch.float16):
         torch.manual_seed(0)
-        made = transformers.AutoModelForCausalLM.from_config(FAMILIES[family](), attn_implementation=implementation)
+        made = transformers.AutoModelForCausalLM.from_config(
+            (FAMILIES | MORE)[family](), attn_implementation=implementation
+        )
         return made.to(device, dtype).eval()
 
     return model
@@ -44,28 +54,23 @@ def batch(device):
     return inputs
 
 
-@pytest.fixture
-def without_sdpa():
-    with mock.patch.object(integration, "sdpa_attention_forward", None):
-        yield
-
-
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_logits_match(family, padding, build, batch, without_sdpa):
+def test_logits_match(family, padding, build, batch):
     inputs = batch(padding)
     ours, theirs = (build(name, family)(**inputs).logits for name in ("fused_mqa", "eager"))
     kept = inputs["attention_mask"].bool()
     assert ours.isfinite().all() and rel_error(ours[kept], theirs[kept].double()) < 0.01
 
 
-@pytest.mark.parametrize("family", ["llama", "sliding window"])
+@pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_a_gap_in_a_sequence(family, build, batch):
     inputs = batch("gap")
-    ours, theirs = (build(name, family)(**inputs).logits[:, 9:] for name in ("fused_mqa", "eager"))
-    assert rel_error(ours, theirs.double()) < 0.01
+    with fallbacks() as reasons:
+        ours, theirs = (build(name, family)(**inputs).logits[:, 9:] for name in ("fused_mqa", "eager"))
+    assert rel_error(ours, theirs.double()) < 0.01 and len(reasons) == (family != "llama")
 
 
 def scores(model, inputs, **options):
@@ -75,14 +80,18 @@ def scores(model, inputs, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_generate_with_left_padding(family, build, batch, without_sdpa):
+def test_generate_with_left_padding(family, build, batch):
     ours, theirs = (scores(build(name, family), batch("left")) for name in ("fused_mqa", "eager"))
     assert rel_error(ours, theirs) < 0.01
 
 
-def test_generate_with_a_static_cache(build, batch):
-    ours = scores(build("fused_mqa"), batch("left"), cache_implementation="static", disable_compile=True)
-    assert rel_error(ours, scores(build("eager"), batch("left"))) < 0.01
+@pytest.mark.parametrize("compiled", [False, True])
+def test_generate_with_a_static_cache(compiled, build, batch):
+    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    options = {"compile_config": config} if compiled else {"disable_compile": True}
+    ours = scores(build("fused_mqa", "softcap"), batch("left"), cache_implementation="static", **options)
+    assert rel_error(ours, scores(build("eager", "softcap"), batch("left"))) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -98,8 +107,9 @@ def test_generate_with_a_static_cache(build, batch):
 def test_generate_with_a_fused_cache_and_in_fp8(name, fp8_cache, padding, least, most, build, batch):
     model = build(name)
     cache = FusedCache(model.config, 32, fp8=fp8_cache)
-    error = rel_error(scores(model, batch(padding), past_key_values=cache), scores(build("eager"), batch(padding)))
-    assert least <= error < most
+    with fallbacks() as reasons:
+        error = rel_error(scores(model, batch(padding), past_key_values=cache), scores(build("eager"), batch(padding)))
+    assert least <= error < most and len(reasons) == (padding == "gap")
     assert cache.nbytes == 2 * 2 * 32 * (2 * 32 + 4 if fp8_cache else 4 * 32)
 
 
@@ -109,7 +119,7 @@ def test_an_fp8_cache_refuses_another_attention(build, batch):
         scores(model, batch("none"), past_key_values=FusedCache(model.config, 32, fp8=True))
 
 
-def test_training_with_padding(build, batch, without_sdpa):
+def test_training_with_padding(build, batch):
     inputs, gradients = batch("right"), []
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     for name in ("fused_mqa", "eager"):
@@ -119,10 +129,91 @@ def test_training_with_padding(build, batch, without_sdpa):
     assert rel_error(*gradients) < 0.02
 
 
+LENGTHS = (9, 15, 4, 20)  # of the documents in two rows of 24 tokens
+POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS]).view(2, 24)
+OFFSETS = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, *LENGTHS]).cumsum(0).int())
+
+
+@pytest.mark.parametrize("family", ["softcap", "sinks"])
+@pytest.mark.parametrize(
+    "given", [{"position_ids": POSITIONS}, OFFSETS, OFFSETS | {"position_ids": POSITIONS}], ids=len
+)
+def test_packed_training_keeps_documents_apart_on_the_varlen_kernel(family, given, build, batch, device):
+    ids, ours, theirs = batch("none")["input_ids"], build("fused_mqa", family), build("eager", family).float()
+    with mock.patch.object(plan_cache, "lookup", wraps=plan_cache.lookup) as lookup:
+        logits = ours.train()(ids, use_cache=False, **{name: x.to(device) for name, x in given.items()}).logits
+    assert [call.args[0].sequences for call in lookup.call_args_list] == [len(LENGTHS)] * 2
+    expected = torch.cat([theirs(document[None]).logits for document in ids.flatten().split(LENGTHS)], 1)
+    assert rel_error(logits.flatten(0, 1).detach(), expected[0].detach().double()) < 0.01
+    for each in (logits, expected):
+        each.float().square().mean().backward()
+    pairs = zip(ours.model.layers[0].self_attn.parameters(), theirs.model.layers[0].self_attn.parameters(), strict=True)
+    assert max(rel_error(own.grad, exact.grad.double()) for own, exact in pairs) < 0.03
+
+
+@pytest.mark.parametrize(("dtype", "padding"), [(torch.float16, "right"), (torch.float32, "none")])
+@torch.no_grad()
+def test_offsets_hold_beside_padding_and_on_other_code(dtype, padding, build, batch):
+    inputs = batch(padding)
+    with fallbacks():
+        ours = build("fused_mqa", dtype=dtype)(**inputs, **OFFSETS).logits[1, 4:17]
+    assert rel_error(ours, build("eager")(inputs["input_ids"][1:, 4:17]).logits[0].double()) < 0.01
+
+
+@torch.no_grad()
+def test_offsets_that_leave_out_the_cache_are_refused(build, batch):
+    model, ids = build("fused_mqa"), batch("none")["input_ids"]
+    model(ids, cache=(cache := transformers.DynamicCache()))
+    with pytest.raises(UnsupportedError, match="all of its keys"):
+        model(ids, cache=cache, **OFFSETS)
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert", "splinter"])  # the last does not say that it is not causal
+@pytest.mark.parametrize("padding", ["none", "right"])
+@torch.no_grad()
+def test_an_encoder(name, padding, batch, device, without_triton):
+    config = tiny_config(name, is_decoder=False, num_hidden_layers=4, local_attention=8, initializer_range=0.15)
+    inputs, states = batch(padding), []
+    for implementation in ("fused_mqa", "eager"):
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).to(device).half().eval()
+        states.append(model(**inputs).last_hidden_state[inputs["attention_mask"].bool()].double())
+    assert rel_error(*states) < 0.01
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@torch.no_grad()
+def test_layers_that_share_keys_and_drop_queries(padding, batch, device, without_triton):
+    ours, theirs = (tiny_model(tiny_config("gemma4_text"), name).to(device) for name in ("fused_mqa", "eager"))
+    logits = ours.half()(**batch(padding), logits_to_keep=3).logits
+    assert rel_error(logits, theirs(**batch(padding)).logits[:, -3:].double()) < 0.02
+
+
+@pytest.mark.parametrize(("whole", "padding", "warnings"), [(True, "none", 0), (True, "left", 1), (False, "left", 0)])
+@torch.no_grad()
+def test_a_compiled_model(whole, padding, warnings, build, batch, without_triton):
+    model, inputs = build("fused_mqa"), batch(padding)
+    kept = inputs["attention_mask"].bool() if padding != "none" else inputs.pop("attention_mask").bool()
+    for module in [model] if whole else model.model.layers:
+        module.compile(fullgraph=whole, backend="eager")
+    with fallbacks() as reasons:
+        ours = model(**inputs).logits
+    assert rel_error(ours[kept], build("eager")(**inputs).logits[kept].double()) < 0.01 and len(reasons) == warnings
+
+
+def test_a_model_with_its_own_attention_is_refused_at_load_without_fallbacks():
+    with pytest.raises(UnsupportedError, match="bloom models do not use"):
+        tiny_model(tiny_config("bloom"), "fused_mqa")
+
+
 @torch.no_grad()
 def test_float32_goes_to_pytorch_and_says_so(build, batch):
-    with pytest.warns(FallbackWarning, match="16 bits"):
-        ours = build("fused_mqa", dtype=torch.float32)(**batch("left")).logits
+    model = build("fused_mqa", dtype=torch.float32)
+    with pytest.raises(UnsupportedError, match="16 bits, and FUSED_MQA_FALLBACK=0"):
+        model(**batch("left"))
+    with fallbacks() as reasons:
+        ours = model(**batch("left")).logits
+    assert len(reasons) == 1 and "16 bits" in reasons[0]
     torch.testing.assert_close(ours[:, 7:], build("sdpa", dtype=torch.float32)(**batch("left")).logits[:, 7:])
 
 
