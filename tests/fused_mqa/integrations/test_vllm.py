@@ -1,0 +1,148 @@
+"""The vLLM back end under a stand-in for vLLM, on tensors laid out as vLLM's are."""
+
+import subprocess
+import sys
+import tomllib
+from functools import partial
+from pkgutil import resolve_name
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fabench import vllm_plugin
+from fused_mqa import UnsupportedError
+from fused_mqa.dispatch import plan
+from tests.fused_mqa.integrations import fake_vllm
+from tests.fused_mqa.integrations.fake_vllm import PAGE, attend_each, config, metadata
+from tests.fused_mqa.prefill.cases import rel_error
+
+HEADS, KV_HEADS, DIM, PADDING, WIDTH = 4, 2, 32, 3, 9
+# Queries and keys of each request. The last two requests of a step are vLLM's padding.
+MIXED = [(1, 37), (40, 72), (4, 20), (18, 18), (0, 0), (0, 0)]
+DRAFTS = [(3, 35), (3, 3), (0, 0)]
+
+
+@pytest.fixture
+def build(monkeypatch):
+    def implementation(current=None, *, window=None, softcap=None, alibi=None, kind="decoder", sinks=None):
+        registered = fake_vllm.install(partial(monkeypatch.setitem, sys.modules), current or config())
+        vllm_plugin.register()
+        backend = resolve_name(*registered.values())
+        return backend.get_impl_cls()(HEADS, DIM, 0.2, KV_HEADS, alibi, window, "auto", softcap, kind, sinks=sinks)
+
+    return implementation
+
+
+@pytest.fixture
+def serve(draw, device):
+    """Runs one step, and gives its relative error."""
+
+    def run(implementation, requests, *, causal=True, heads_first=False, scales=None, **options):
+        q_lens, lengths = zip(*requests, strict=True)
+        tokens, pages = sum(q_lens), WIDTH * len(requests)
+        table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).view(-1, WIDTH).int().to(device)
+        held = draw(pages, PAGE, KV_HEADS, 2 * DIM)
+        for row, length in zip(table.long(), lengths, strict=True):
+            unused = torch.arange(length, WIDTH * PAGE, device=device)
+            held[row[unused // PAGE], unused % PAGE] = torch.nan
+        cache = held = held.transpose(1, 2).contiguous() if heads_first else held.transpose(1, 2)
+        layer = SimpleNamespace(_k_scale=held.new_tensor(9).float(), _v_scale=held.new_tensor(9).float())
+        if scales is not None:
+            layer._k_scale, layer._v_scale = scales = torch.tensor(scales, device=device)
+            codes = held.to(torch.float8_e4m3fn)
+            cache = codes.view(torch.uint8)
+            held = codes.float() * scales.view(2, -1).T.repeat_interleave(DIM, 1)[:, None]
+        q = draw(tokens + PADDING, HEADS + 2 * KV_HEADS, DIM)[:, :HEADS]  # a slice of the QKV product
+        step, out = metadata(q_lens, lengths, table, causal), torch.full(q.shape, 7.0).to(q)
+        with torch.inference_mode():
+            assert implementation.forward(layer, q, None, None, cache, step, output=out) is out
+        assert (out[tokens:] == 7).all()
+        return rel_error(out[:tokens], attend_each(q[:tokens], held, step, softmax_scale=0.2, **options))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("layer", "step"),
+    [
+        ({}, {"requests": MIXED}),
+        ({}, {"requests": DRAFTS, "heads_first": True}),
+        ({"window": 9, "softcap": 1}, {"requests": MIXED, "window_size": (8, 0), "softcap": 1.0}),
+        ({"window": 2}, {"requests": DRAFTS, "causal": False, "window_size": (1, 1)}),
+        ({}, {"requests": MIXED, "scales": [0.5, 3.0]}),
+        ({}, {"requests": DRAFTS, "scales": [[0.5, 1.0], [3.0, 0.25]]}),
+    ],
+    ids=["mixed", "drafts", "window and softcap", "both ways", "FP8 cache", "a scale for each head"],
+)
+def test_a_step_is_right(layer, step, build, serve, without_triton):
+    implementation = build(**layer)
+    assert serve(implementation, **step) < 2e-3 and not implementation.supports_quant_query_input
+
+
+def test_sinks_that_are_loaded_after_the_layer_is_built(build, serve, device, without_triton):
+    sinks = torch.nn.Parameter(torch.zeros(HEADS, dtype=torch.bfloat16, device=device), requires_grad=False)
+    implementation = build(sinks=sinks)
+    assert serve(implementation, MIXED, sinks=sinks.copy_(torch.arange(HEADS)).double()) < 2e-3
+
+
+def test_the_switch_computes_chunks_in_fp8_and_leaves_drafts_alone(build, serve):
+    implementation = build(config(additional_config={"fused_mqa_fp8": True, "of_another_plugin": 1}))
+    assert serve(implementation, DRAFTS) < 2e-3 < serve(implementation, [(1, 37), (130, 140)]) < 0.1
+
+
+def test_the_step_in_which_vllm_measures_its_memory_gives_zeros(build):
+    out = torch.ones(3, HEADS, DIM)
+    assert not build().forward(None, out.clone(), None, None, torch.tensor([]), None, output=out).any()
+
+
+def test_a_kernel_that_fails_raises(build, serve, monkeypatch, fresh_plans):
+    def fail(*_):
+        raise RuntimeError("no launch")
+
+    monkeypatch.delenv("FUSED_MQA_FALLBACK")
+    monkeypatch.setattr(plan.Planner, "bind", lambda *_: fail)
+    with pytest.raises(RuntimeError, match="no launch"):
+        serve(build(), DRAFTS)
+
+
+@pytest.mark.parametrize(
+    ("current", "layer", "name"),
+    [
+        (config(), {"alibi": [1.0] * HEADS}, "ALiBi"),
+        (config(), {"kind": "encoder_only"}, "encoder_only attention"),
+        (config(dcp=2), {}, "context parallelism"),
+        (config(max_num_seqs=5000), {}, "max_num_seqs over 4096"),
+        (config(rswa_window=128), {}, "R-SWA"),
+        (config(is_diffusion=True), {}, "diffusion"),
+        (config(cache_dtype="bfloat16"), {}, "a bfloat16 cache"),
+        (config(additional_config={"fused_mqa_fp8": "false"}), {}, "true or false"),
+        (config(additional_config={"fused_mqa_fp_8": True}), {}, "fused_mqa_fp_8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_we_lack_is_refused_at_start_up_by_name(current, layer, name, build):
+    with pytest.raises(ValueError, match=name):
+        build(current, **layer)
+
+
+def test_the_reroute_to_fa3_is_refused(build, monkeypatch):
+    monkeypatch.setenv("FLASH_ATTN_VERSION", "3")
+    with pytest.raises(UnsupportedError, match="FLASH_ATTN_VERSION=3"):
+        build()
+
+
+def test_the_plugin_leaves_another_plugins_back_end_in_place(monkeypatch):
+    registered = fake_vllm.install(partial(monkeypatch.setitem, sys.modules))
+    registered[fake_vllm.AttentionBackendEnum.CUSTOM] = "theirs.Backend"
+    vllm_plugin.register()
+    assert [*registered.values()] == ["theirs.Backend"]
+
+
+def test_the_entry_point_loads_nothing_heavy(pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    (target,) = project["entry-points"]["vllm.general_plugins"].values()
+    assert resolve_name(target) is vllm_plugin.register
+    code = f"import pkgutil, sys; pkgutil.resolve_name({target!r}); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "triton", "fused_mqa", "numpy", "pydantic", "click"} & set(loaded)
