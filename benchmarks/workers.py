@@ -13,10 +13,10 @@ from fabench.results import read_run
 
 SUITE = """
 baseline: sdpa
-defaults: {heads: 4, kv_heads: [1, 2], head_dim: 32, causal: [false, true]}
+defaults: {heads: 2, kv_heads: [1, 2], head_dim: 32, causal: [false, true]}
 workloads:
-  - {op: prefill, seq_len: [64, 96, 128, 160, 192], kernels: portable}
-  - {op: decode, batch: 2, kv_len: [128, 256, 384, 512, 640], kernels: portable}
+  - {op: prefill, seq_len: [32, 48, 64, 96, 128], kernels: portable}
+  - {op: decode, kv_len: [64, 128, 192, 256, 384], kernels: portable}
 """
 
 

@@ -1,4 +1,4 @@
-"""Line breaks for a terminal: at spaces, and within a case id only after a comma or a slash."""
+"""Line breaks for a terminal: at spaces, and within a case id only after a comma, a slash or a plus."""
 
 import os
 import re
@@ -6,8 +6,8 @@ import re
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
 
-# Not the comma of 1,024, nor the slash of GB/s or 3/4.
-_PIECE = re.compile(r"\S+?(?:,(?=[^\W\d])|/(?=[^\W\d]\w)|\|(?=\w)| +|$)")
+# Not the comma of 1,024, the slash of GB/s or 3/4, or the plus of 1e+09.
+_PIECE = re.compile(r"\S+?(?:,(?=[^\W\d])|/(?=[^\W\d]\w)|\|(?=\w)|(?<!e)\+(?=\d)| +|$)")
 
 
 def pieces(text: str) -> list[str]:

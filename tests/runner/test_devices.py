@@ -1,5 +1,6 @@
 """Several devices, with made-up benches and workers."""
 
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -109,6 +110,15 @@ def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setattr(executors, "find_spec", lambda name: None)
     with pytest.raises(MachineError, match=r"\.\[ray\]"):
         open_executor(SUITE, SUITE.cases, executor="ray")
+
+
+@pytest.mark.parametrize(("device", "words"), [("cpu", "cannot join the Ray cluster"), ("cuda:1", "picks its GPUs")])
+def test_a_cluster_that_does_not_answer_or_a_gpu_by_number_is_refused_at_once(monkeypatch, device, words):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(MachineError, match=words):
+            open_executor(SUITE, SUITE.cases, device, "ray")
 
 
 def test_ray_is_shown_the_gpus_that_this_process_calls_by_those_numbers(monkeypatch):

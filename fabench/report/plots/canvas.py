@@ -5,22 +5,20 @@ import itertools
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 from PIL import Image
 
 from fabench.report.document import printable, shortened
 from fabench.report.figures import format_figure
-from fabench.report.plots.labels import ABOVE, BELOW, CORNERS, LEFT, RIGHT, SIZE, Labels, Spot, darker
+from fabench.report.plots.labels import ABOVE, BELOW, CORNERS, LEFT, RIGHT, Labels, Spot, darker
+from fabench.report.plots.scales import GUIDE, Scale, fit_axis, set_ticks
 from fabench.report.plots.series import MOST_PANELS, Curves, Row
 
 WIDTH = 11.0
@@ -34,25 +32,11 @@ RC = {
     "axes.titley": 1.0,
     "axes.axisbelow": True,
 }
-GRID = "#e4e4e4"
-GUIDE = "#555555"
 # Okabe and Ito's colours stay apart for the colour-blind, and the marks do without colour.
 _COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
 _MARKS = "osD^vPX<>*p"
 _LONGEST_NAME = 24
 _BREAK = (math.nan, math.nan)  # in a line
-
-
-@dataclass(frozen=True)
-class Scale:
-    """An axis of values."""
-
-    label: str
-    log: bool = False  # a linear axis starts at 0
-    shared: bool = True  # by a sheet's panels, so that they compare at a glance
-    guides: dict[float, str] = field(default_factory=dict)  # dashed lines, each with its label
-    spell: Callable[[float], str] = lambda value: f"{value:,.12g}"
-    figure: str = "amount"  # the metric or unit by which a point's label is spelt
 
 
 class Mark(NamedTuple):
@@ -119,7 +103,8 @@ class Sheet:
             if x.log:
                 axes.set_xscale("log")
             ticks = sorted({position for line in panel.lines.values() for position in line})
-            _set_ticks(axes.xaxis, ticks[:: math.ceil(len(ticks) / 8)], x)
+            ticks = ticks[:: math.ceil(len(ticks) / 8)]
+            set_ticks(axes.xaxis, ticks, x)
             axes.set_xlabel(x.label)
             axes.margins(x=0.13)
             fit_axis(axes, "y", y, _extent(shown if y.shared else [panel]), label=index % columns == 0)
@@ -130,7 +115,7 @@ class Sheet:
                     span = panel.spans.get(kernel, {}).get(place, ())
                     marks.append(Mark(kernel, (place, value), [(place, end) for end in span], value))
             axes.autoscale_view(scaley=False)
-            labels = self._label(axes, marks, styles, y, across=False)
+            labels = self._label(axes, marks, styles, y, ticks)
             ends = ((kernel, max(line.items())) for kernel, line in panel.lines.items())
             guides = [(text, (ticks[0], level), GUIDE) for level, text in y.guides.items() if text]
             labels.name_lines([*((names[kernel], end, styles[kernel]["color"]) for kernel, end in ends), *guides])
@@ -169,7 +154,7 @@ class Sheet:
             axes.tick_params(axis="x", labeltop=len(places) > 15)
             axes.tick_params(axis="x", pad=10 if len(places) > 15 and scale.guides else 3.5)
             fit_axis(axes, "x", scale, values)
-            self._label(axes, marks, styles, scale, across=True)
+            self._label(axes, marks, styles, scale)
         if len(every_label) > len(places):
             self.note(f"The first {len(places)} of {len(every_label):,} cases; results.csv has every figure.")
 
@@ -190,9 +175,18 @@ class Sheet:
         return labels
 
     def _label(
-        self, axes: Axes, marks: Sequence[Mark], styles: dict[str, dict[str, Any]], scale: Scale, across: bool
+        self,
+        axes: Axes,
+        marks: Sequence[Mark],
+        styles: dict[str, dict[str, Any]],
+        scale: Scale,
+        ticks: Sequence[float] = (),
     ) -> Labels:
-        """Each mark that has room gets its figure. In rows, a kernel's first one also gets its name."""
+        """Gives marks their figures where there is room: those of curves at the `ticks` of x, and else those of rows.
+
+        In rows, a kernel's first mark also gets its name.
+        """
+        across = not ticks
         labels = self.annotate(axes, marks, styles, across)
         for before, after in itertools.pairwise(() if across else marks):
             if before.kernel == after.kernel:
@@ -201,7 +195,7 @@ class Sheet:
             labels.avoid_guide(position, level=not across)
         sides = (RIGHT, LEFT) if across else (ABOVE, BELOW)
         unnamed = {mark.kernel for mark in marks if across}
-        for mark in marks:
+        for mark in (each for each in marks if across or each.spot[0] in ticks):
             text, colour = format_figure(scale.figure, mark.value), styles[mark.kernel]["color"]
             named, spots = f"{text} {_plain(mark.kernel, _LONGEST_NAME)}", [mark.spot, *mark.ends]
             if mark.kernel in unnamed and labels.beside(named, spots, colour, sides):
@@ -237,58 +231,10 @@ class Sheet:
         return _compress(image, {style["color"] for style in self._legend.values()})
 
 
-def fit_axis(axes: Axes, which: str, scale: Scale, values: Sequence[float], label: bool = True) -> None:
-    """Range, ticks, grid and guides of an axis of values."""
-    axis = axes.xaxis if which == "x" else axes.yaxis
-    low, high = min([*values, *scale.guides]), max([*values, *scale.guides])
-    if scale.log:
-        margin = max((high / low) ** 0.12, 1.04)
-        low, high = low / margin, high * margin
-    else:
-        low, high = 0, high * 1.14
-    ticks = _log_ticks(low, high) if scale.log and high > 3 * low else _even_ticks(low, high)
-    axes.set(**{f"{which}scale": "log" if scale.log else "linear", f"{which}lim": (low, high)})
-    _set_ticks(axis, [tick for tick in ticks if low <= tick <= high], scale)
-    axis.set_label_text(scale.label if label else "")
-    axis.grid(color=GRID)
-    for position, text in scale.guides.items():
-        (axes.axvline if which == "x" else axes.axhline)(position, color=GUIDE, linestyle="--", linewidth=0.8, zorder=1)
-        if which == "x":  # a level one is named with the panel's lines
-            axes.text(
-                position,
-                1,
-                text,
-                ha="center",
-                va="bottom",
-                transform=axes.get_xaxis_transform(),
-                color=GUIDE,
-                size=SIZE,
-            )
-
-
 def _extent(panels: Sequence[Curves]) -> list[float]:
     spans = (span for panel in panels for line in panel.spans.values() for span in line.values())
     values = (value for panel in panels for line in panel.lines.values() for value in line.values())
     return [*values, *itertools.chain.from_iterable(spans)]
-
-
-def _even_ticks(low: float, high: float) -> list[float]:
-    return [float(tick) for tick in MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]).tick_values(low, high)]
-
-
-def _log_ticks(low: float, high: float) -> list[float]:
-    decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for steps in ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,)):
-        ticks = [tick for decade in decades for step in steps if low <= (tick := step * 10.0**decade) <= high]
-        if len(ticks) <= 7:
-            break
-    return ticks[:: math.ceil(len(ticks) / 8)]
-
-
-def _set_ticks(axis: Axis, ticks: Sequence[float], scale: Scale) -> None:
-    axis.set_major_locator(FixedLocator(ticks))
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: scale.spell(value)))
 
 
 def _plain(text: str, limit: int) -> str:

@@ -10,8 +10,9 @@ import matplotlib.style
 from fabench.catalogue import OPS, Operation
 from fabench.report.document import Plot, printable, shortened
 from fabench.report.figures import format_figure
-from fabench.report.plots.canvas import RC, Scale, Sheet, kernel_styles
+from fabench.report.plots.canvas import RC, Sheet, kernel_styles
 from fabench.report.plots.roofline import draw_roofline
+from fabench.report.plots.scales import Scale
 from fabench.report.plots.series import Curves, Series, span_of
 from fabench.report.run_sections import crosses_baseline, describe_run, speed_footnotes
 from fabench.results import Estimate, Record, Run, average, estimate_of

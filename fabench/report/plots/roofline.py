@@ -6,12 +6,13 @@ from typing import Any
 
 from fabench.report.document import printable, shortened
 from fabench.report.figures import CaseNames
-from fabench.report.plots.canvas import GUIDE, Mark, Scale, Sheet, fit_axis
+from fabench.report.plots.canvas import Mark, Sheet
 from fabench.report.plots.labels import ABOVE, BELOW, LEFT, RIGHT
+from fabench.report.plots.scales import GUIDE, Scale, fit_axis
 from fabench.report.plots.series import span_of
 from fabench.results import Environment, Record, estimate_of
 
-_MOST_LABELS = 200
+_MOST_LABELS = 200  # that are tried
 
 
 def draw_roofline(

@@ -3,13 +3,16 @@
 import logging
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
+from urllib.parse import urlsplit
 
 from fabench.errors import MachineError
 from fabench.runner.executors.devices import ALL, local_devices
 
+_CONNECT_S = 10.0
 _STORE_BYTES = 2**27  # beside the shipment; Ray's default is a third of the memory
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: listen on loopback, and look up no other address
@@ -79,6 +82,9 @@ def _joined(address: str, device: str) -> Iterator[tuple[str, int]]:
     if "cuda:" in device:
         raise MachineError("the cluster at RAY_ADDRESS picks its GPUs itself: give --device all, or cuda for one")
     try:
+        # Ray would try a mistyped address for many minutes.
+        if (place := urlsplit(address if "://" in address else f"//{address}")).port:
+            socket.create_connection((place.hostname, place.port), _CONNECT_S).close()
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise MachineError(f"cannot join the Ray cluster at {address}, from RAY_ADDRESS: {error}") from None
