@@ -29,6 +29,7 @@ class Metric:
     room: Room = Room.NARROW
     bound: Bound | None = None  # shown only for ops with this limit
     rate: bool = False  # work divided by the latency, from which it takes its interval
+    samples: str | None = None  # the field that may hold its own value in each round
 
     @property
     def whole(self) -> float | None:
@@ -64,13 +65,14 @@ FIGURES = {
         Metric("bank_conflict_pct", "percent", "profile", title="conflicts%", room=Room.PAGE),
         Metric("eager_us", "us", "eager"),
         Metric("gpu_util_pct", "percent", "eager", "higher"),
-        Metric("first_token_ms", "ms", "model"),
-        Metric("token_ms", "ms", "model", title="per token"),
+        Metric("first_token_ms", "ms", "model", samples="first_token_samples_ms"),
+        Metric("token_ms", "ms", "model", title="per token", samples="token_samples_ms"),
         Metric("peak_mib", "amount", "eager", title="peak MiB", room=Room.PAGE),
         Metric("cache_mib", "amount", "model", title="cache MiB"),
         Metric("logit_error", "error", "model", title="logits off by", room=Room.WIDE),
         Metric("perplexity", "perplexity", "model", title="perplexity"),
         Metric("perplexity_rise_pct", "rise", "model", title="rise%"),
+        Metric("tokens_per_s", "amount", "model", "higher", rate=True),
         Metric("plan_us", "us", "eager", title="planning", room=Room.WIDE),
         Metric("energy_mj", "mJ", "energy", title="energy"),
     )

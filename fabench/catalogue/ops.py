@@ -13,6 +13,7 @@ class Operation:
     cached: bool = False  # K and V are a cache with lengths, and a sequence has one query unless the case says more
     mixed: bool = False  # the queries are packed, and each sequence has its own number of them and its own pages
     gradients: bool = False  # the timed call is the backward pass
+    served: bool = False  # a whole model's requests go through an engine, and the time is that of them all
     products: int = 2  # of matrices, for each pair of a query and a key
     plot: str | None = None  # the name of its throughput plot
 
@@ -38,6 +39,7 @@ OPS = {
         Operation("step", "compute", cached=True, mixed=True, plot="steps"),
         Operation("backward", "compute", gradients=True, products=5, plot="backward"),
         Operation("model", None),
+        Operation("serve", None, served=True),
     )
 }
 ATTENTION_OPS = tuple(name for name, op in OPS.items() if not op.whole_model)

@@ -73,10 +73,21 @@ def sweep(
             return _conclude(run, folder, strict, comparison)
 
 
-def model(name: str, *, out: Path | None, force: bool, resume: bool, **options: Any) -> int:
-    from fabench.models.plan import model_suite  # loads torch and transformers
+def model(
+    name: str, *, out: Path | None, force: bool, resume: bool, engine: str = "transformers", **options: Any
+) -> int:
+    from fabench.models.loading import SHAPES, has_random_weights  # loads torch and transformers
+    from fabench.models.plan import model_suite
+    from fabench.models.serving_plan import serving_suite
 
-    suite = model_suite(name, **options)
+    serving = {key: options.pop(key, None) for key in ("loads", "trace", "requests", "engine_args")}
+    if engine == "vllm":
+        keys = ("lengths", "kernels", "baseline", "dtype", "rounds", "min_speedup")
+        suite = serving_suite(name, **serving, **{key: options[key] for key in keys})
+    else:
+        suite = model_suite(name, **options)
+    if name not in SHAPES and has_random_weights(name):
+        _remark(f"{name} has no weights, so the model gets random ones")
     return sweep(suite, Selection(), out=out, force=force, resume=resume, device=options["device"])
 
 

@@ -1,5 +1,6 @@
 """Flags that commands share, and the readers of their values. Like `cli`, it loads little but click."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import click
 
 PATH = click.Path(path_type=Path)
 DTYPE = click.Choice(["bf16", "fp16"], case_sensitive=False)
-MODEL_KERNEL = click.Choice(["fused", "fused-fp8", "fa3", "sdpa"], case_sensitive=False)
+MODEL_KERNEL = click.Choice(["fused", "fused-fp8", "fa3", "sdpa", "vllm-fa3"], case_sensitive=False)
 
 
 def shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[int, int]:
@@ -64,6 +65,25 @@ def tokens(ctx: click.Context, param: click.Parameter, text: str) -> int:
 
 def lengths(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[int]:
     return [tokens(ctx, param, text) for text in texts]
+
+
+def loads(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[tuple[int, ...]]:
+    found = []
+    for text in texts:
+        if not (match := re.fullmatch(r"(?:([^xX+]+)[xX])?([^xX+]+)\+([^xX+]+)", text.replace(" ", ""))):
+            raise click.BadParameter(f"expected requests, prompt and new tokens, such as 16x8K+128; got {text!r}")
+        found.append(tuple(tokens(ctx, param, part) for part in match.groups("1")))
+    return found
+
+
+def json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise click.BadParameter(f'expected a JSON object such as {{"enforce_eager": true}}; got {text!r:.200}')
+    return value
 
 
 def context(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:

@@ -154,13 +154,30 @@ def check(kernel: str, **options: Any) -> int:
 @main.command()
 @click.argument("name")
 @click.option(
+    "--engine",
+    type=click.Choice(["transformers", "vllm"], case_sensitive=False),
+    default="transformers",
+    show_default=True,
+)
+@click.option(
     "--length",
     "lengths",
     multiple=True,
     metavar="N",
     callback=flags.lengths,
-    help="Tokens of a prompt; repeatable.  [default: 4K, 32K and 128K, as far as the model goes]",
+    help="Tokens of a prompt; repeatable.  [default: 4K, 32K and 128K, as far as the model goes; vLLM: 4K and 64K]",
 )
+@click.option(
+    "--load",
+    "loads",
+    multiple=True,
+    metavar="NxP+T",
+    callback=flags.loads,
+    help="vLLM: N prompts of P tokens, and T new ones each; repeatable.  [default: 1x1K+128 and 16x8K+128]",
+)
+@click.option("--trace", type=flags.PATH, metavar="FILE", help="vLLM: serve the first requests of this trace.")
+@click.option("--requests", type=click.IntRange(1), metavar="N", help="How many of them.  [default: 32]")
+@click.option("--engine-args", metavar="JSON", callback=flags.json_object, help="vLLM: keywords of vllm.LLM.")
 @click.option(
     "--kernel",
     "kernels",
@@ -168,9 +185,10 @@ def check(kernel: str, **options: Any) -> int:
     type=flags.MODEL_KERNEL,
     help="Beside the baseline; repeatable.  [default: fused and fused-fp8]",
 )
-@click.option("--baseline", type=flags.MODEL_KERNEL, help="[default: fa3 on a Hopper GPU, else sdpa]")
+@click.option("--baseline", type=flags.MODEL_KERNEL, help="[default: fa3 on a Hopper GPU, else sdpa; vLLM: vllm-fa3]")
 @click.option("--dtype", type=flags.DTYPE, default="bf16", show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=6, show_default=True, help="Under 6 give no interval.")
+@click.option("--min-speedup", type=click.FloatRange(0, 1e6), metavar="X", help="Gate on every speedup.")
 @click.option("--text", type=flags.PATH, metavar="FILE", help="Also measure the perplexity of this UTF-8 text.")
 @click.option("--context", metavar="N", callback=flags.context, help="Tokens in each window of --text.  [default: 2K]")
 @click.option(
@@ -192,12 +210,20 @@ def check(kernel: str, **options: Any) -> int:
 def model(ctx: click.Context, name: str, **options: Any) -> int:
     """Measure a whole language model under each attention kernel.
 
-    NAME is a Hugging Face name, a folder, or a shape with random weights: llama3-8b or llama3-8b-mqa.
+    NAME is a Hugging Face name or a folder; or, with random weights, a config.json, llama3-8b or llama3-8b-mqa.
     """
     flags.check_resume(options)
     sources = {ctx.get_parameter_source(name) for name in ("context", "max_rise", "max_fp8_rise")}
     if options["text"] is None and sources != {click.core.ParameterSource.DEFAULT}:
         raise click.UsageError("--context, --max-rise and --max-fp8-rise need --text")
+    if options["requests"] and not options["trace"]:
+        raise click.UsageError("--requests needs --trace")
+    for key, flag, engine in (
+        *(("text", "--text", "transformers"), ("loads", "--load", "vllm")),
+        *(("trace", "--trace", "vllm"), ("engine_args", "--engine-args", "vllm")),
+    ):
+        if options[key] and options["engine"] != engine:
+            raise click.UsageError(f"{flag} needs --engine {engine}")
 
     from fabench.cli import commands
 

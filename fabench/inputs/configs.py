@@ -41,17 +41,28 @@ class LayerShape(NamedTuple):
 
 def read_config(path: Path) -> Counter[LayerShape]:
     """Each shape with the number of layers that have it. `path` is the file or its folder. Raises `SuiteError`."""
-    path = path / "config.json" if path.is_dir() else path
     try:
-        config = json.loads(read_text(path, "config", MAX_MIB))
+        return layer_shapes(read_fields(path))
+    except ValueError as error:
+        raise SuiteError(str(error), str(_file(path))) from None
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """The file's contents. `path` is the file or its folder. Raises `SuiteError`."""
+    path = _file(path)
+    try:
+        fields = json.loads(read_text(path, "config", MAX_MIB))
     except json.JSONDecodeError as error:
         raise SuiteError(f"not valid JSON: {error.msg}", str(path), error.lineno) from None
     except (ValueError, RecursionError):
         raise SuiteError("a number is too long, or the nesting too deep", str(path)) from None
-    try:
-        return layer_shapes(config)
-    except ValueError as error:
-        raise SuiteError(str(error), str(path)) from None
+    if not isinstance(fields, dict):
+        raise SuiteError("a config must be a JSON object", str(path))
+    return fields
+
+
+def _file(path: Path) -> Path:
+    return path / "config.json" if path.is_dir() else path
 
 
 def layer_shapes(config: Any) -> Counter[LayerShape]:

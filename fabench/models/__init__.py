@@ -1,4 +1,4 @@
-"""Whole language models, through transformers. Importing any of this loads it, and torch."""
+"""Whole language models, through transformers or vLLM. Importing any of this loads transformers, and torch."""
 
 from fabench.errors import MachineError
 

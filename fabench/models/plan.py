@@ -13,7 +13,7 @@ from fabench.suite.case import FILE_PREFIX
 
 _LENGTHS = (4096, 32_768, 131_072)
 _CONTEXT = 2048
-_TIMEOUT_S = 3600.0
+TIMEOUT_S = 3600.0
 
 
 def model_suite(
@@ -29,6 +29,7 @@ def model_suite(
     max_rise: float,
     max_fp8_rise: float,
     device: str | None,
+    min_speedup: float | None = None,
 ) -> Suite:
     """The rises are in percent."""
     config = load_config(name)
@@ -38,19 +39,17 @@ def model_suite(
             raise FabenchError(f"{flag} {format_length(length)}: {name} takes at most {most}")
     baseline = baseline or ("fa3" if _is_hopper(device) else "sdpa")
     kernels = tuple(dict.fromkeys([baseline, *(kernels or ("fused", "fused-fp8"))]))
-    heads = config.num_attention_heads
-    shape: dict[str, Any] = {
-        "heads": heads,
-        "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
-        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
-    }
+    if "vllm-fa3" in kernels:
+        raise FabenchError("vllm-fa3 needs --engine vllm")
+    shape = shape_of(config)
 
     def workload(title: str, sizes: Sequence[int], gates: Sequence[Gate] = (), **keys: Any) -> Workload:
         keys |= {"workload": title, "op": "model", "model": name, "dtype": dtype, "causal": True, **shape}
         cases = tuple(Case(q_len=size, kv_len=size, **keys) for size in sorted(set(sizes)))
         return Workload(name=title, baseline=baseline, kernels=kernels, cases=cases, gates=tuple(gates))
 
-    workloads = [workload("generate", lengths or [min(length, most) for length in _LENGTHS])]
+    lengths = lengths or [min(length, most) for length in _LENGTHS]
+    workloads = [workload("generate", lengths, speed_gates(kernels, min_speedup))]
     if text is not None:
         if (tokens := len(load_tokens(name, text))) < 2:
             raise FabenchError(f"{text} has {tokens} tokens, and a perplexity needs at least 2")
@@ -60,7 +59,23 @@ def model_suite(
         ]
         window = context or min(_CONTEXT, most)
         workloads.append(workload("perplexity", [window], gates, inputs=f"{FILE_PREFIX}{text}"))
-    return Suite(name=f"model-{Path(name).name}", timeout_s=_TIMEOUT_S, rounds=rounds, workloads=tuple(workloads))
+    return Suite(name=f"model-{Path(name).name}", timeout_s=TIMEOUT_S, rounds=rounds, workloads=tuple(workloads))
+
+
+def shape_of(config: Any) -> dict[str, Any]:
+    """The case keys that describe a model's heads."""
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        raise FabenchError(f"a {config.model_type} model has no attention heads")
+    return {
+        "heads": heads,
+        "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+    }
+
+
+def speed_gates(kernels: Sequence[str], least: float | None) -> tuple[Gate, ...]:
+    """For every kernel after the first, which is the baseline."""
+    return () if least is None else tuple(Gate(kernel=kernel, metric="speedup", min=least) for kernel in kernels[1:])
 
 
 def _is_hopper(device: str | None) -> bool:

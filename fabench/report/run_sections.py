@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fabench.catalogue import FIGURES
 from fabench.report.document import Cell, Column, Document, Room, Section, Table
 from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell, interval_cell
+from fabench.report.serving import serving_section
 from fabench.report.verdict_sections import failure_sections, headline
 from fabench.report.verdict_sections import verdict_sections as verdict_sections  # released under this module
 from fabench.results import FAILING_STATUSES, Record, Run, average
@@ -163,6 +164,9 @@ def _figures(cases: Sequence[Case]) -> dict[str, tuple[str, Room]]:
 
 
 def _results(run: Run, workload: Workload, records: Sequence[Record]) -> Section:
+    if records[0].case.operation.served:
+        title = _speed_title(run, f"Serving: {workload.name}")
+        return serving_section(run, records, title, speed_footnotes(run, records))
     names = CaseNames(workload.cases)
     operations = {case.operation for case in workload.cases}
     figures = _figures(workload.cases)

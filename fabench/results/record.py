@@ -78,6 +78,9 @@ class Record(ProfileFigures):
 
     first_token_ms: float | None = None
     token_ms: float | None = None
+    first_token_samples_ms: tuple[PositiveFloat, ...] = ()  # of each round, under an engine
+    token_samples_ms: tuple[PositiveFloat, ...] = ()
+    tokens_per_s: float | None = None
     cache_mib: float | None = None
     logit_error: float | None = None  # against the baseline's logits
     perplexity: float | None = None
@@ -104,6 +107,21 @@ class Record(ProfileFigures):
     @property
     def rounds(self) -> int | None:
         return len(self.samples_us) or None
+
+    def samples_of(self, metric: str) -> tuple[float, ...]:
+        """Its value in each round, if it has one beside the latency."""
+        return getattr(self, field) if (field := FIGURES[metric].samples) else ()
+
+    def estimate(self, metric: str) -> Estimate | None:
+        """A figure, with its interval where the rounds give one."""
+        value, is_rate = getattr(self, metric), FIGURES[metric].rate
+        samples = self.samples_us if is_rate or metric == "latency_us" else self.samples_of(metric)
+        if value is not None and samples:
+            middle, low, high = median(samples)
+            if low and high:
+                ends = (middle / high, middle / low) if is_rate else (low / middle, high / middle)
+                return Estimate(value, value * ends[0], value * ends[1])
+        return None if value is None else Estimate(value, None, None)
 
     def speedup_over(self, other: "Record") -> Estimate | None:
         """The paired speedup over another kernel on the same case. None unless both are right."""

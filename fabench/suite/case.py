@@ -115,6 +115,7 @@ class Case(Frozen):
     )
     requests: tuple[Requests, ...] = ()  # of a step; batch is then their number, and the lengths their longest
     weight: float | None = None  # how many calls the case stands for, among those of a trace or a model's layers
+    new_tokens: int | None = None  # that an engine gives each of `batch` prompts; None where `inputs` is their trace
 
     @cached_property
     def case_id(self) -> str:

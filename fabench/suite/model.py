@@ -116,6 +116,7 @@ class Suite(Frozen):
     )
     energy: Boolean = Field(default=False, description="Also measure the energy of a call, in longer slices.")
     rounds: int = 6  # a whole model runs just so many, and attention alone more if it needs them
+    engine_args: dict[str, Any] = {}  # of `vllm.LLM`, in `fabench model --engine vllm`
     kernels: dict[str, KernelSpec] = {}  # those that the suite defines; `kernel` also knows the built-in ones
     workloads: tuple[Workload, ...]
     folder: Path | None = None  # where the file lies; a stored run leaves it out

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fabench.results import Estimate, Record, Run, average, estimate_of
+from fabench.results import Estimate, Record, Run, average
+from fabench.results.stats import paired_speedup
 from fabench.suite import METRICS, PROFILE_METRICS, SPEEDUP_METRICS, Case, Gate, Workload
 from fabench.verdict.totals import time_weighted
 from fabench.verdict.wording import CROSSES_MARK, count, crosses_precisions, four_digits, status_of
@@ -151,12 +152,13 @@ def _estimate(gate: Gate, record: Record, other: Record | None = None) -> Estima
             return speedup
         end = speedup.low if gate.metric == "speedup_low" else speedup.high
         return None if end is None else Estimate(end, None, None)
-    value = getattr(record, gate.metric)
-    if other is not None:
-        theirs = getattr(other, gate.metric)
-        top, bottom = (theirs, value) if METRICS[gate.metric] == "lower" else (value, theirs)
-        return Estimate(1.0 if top == bottom else top / bottom if bottom else math.inf, None, None)
-    return estimate_of(record, gate.metric)
+    if other is None:
+        return record.estimate(gate.metric)
+    if paired := paired_speedup(other.samples_of(gate.metric), record.samples_of(gate.metric)):
+        return paired
+    value, theirs = getattr(record, gate.metric), getattr(other, gate.metric)
+    top, bottom = (theirs, value) if METRICS[gate.metric] == "lower" else (value, theirs)
+    return Estimate(1.0 if top == bottom else top / bottom if bottom else math.inf, None, None)
 
 
 def stored_speedup(record: Record) -> Estimate | None:

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import json
 import math
 from pathlib import Path
 from unittest import mock
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from fabench.models.loading import load_config
+from fabench.models.loading import load_config, load_model
 from fabench.models.plan import model_suite
 from fabench.models.running import IMPLEMENTATIONS, LanguageModel
 from fabench.results import read_run
@@ -186,6 +187,42 @@ def test_a_mistake_is_named_and_nothing_is_written(fabench, tiny, arguments, mes
     result = fabench(*arguments)
     assert result.exit_code == 2 and message in result.output
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_alone_gives_a_model_with_random_weights(tmp_path, encoding):
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"}), encoding)
+    by_folder, by_file = (
+        load_model(str(tmp_path / name), torch.device("cpu")) for name in ("tiny", "tiny/config.json")
+    )
+    assert len(by_folder.model.layers) == 3 and torch.equal(by_folder.lm_head.weight, by_file.lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "must be a JSON object"),
+        ('{"model_type": "lama"}', "knows no model_type 'lama'"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "no valid llama config"),
+        ('{"model_type": "vit"}', "no causal language model"),
+        ('{"model_type": "mamba"}', "no attention heads"),
+    ],
+)
+def test_a_bad_config_is_named(fabench, config, message):
+    Path("config.json").write_text(config)
+    result = fabench("model", "config.json")
+    assert result.exit_code == 2 and message in result.output
+
+
+def test_peers_that_lack_a_models_sinks_decline_it(tmp_path, monkeypatch):
+    fake_fa3.install(monkeypatch)
+    monkeypatch.setattr(trial, "best_settings", lambda candidates, *_: candidates[0])
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 16, "num_hidden_layers": 1}
+    transformers.GptOssConfig(**SHAPE | experts).save_pretrained(tmp_path / "tiny")
+    found = records(tmp_path, kernels=["fa3"])
+    assert [record.status for record in found.values()] == ["unsupported"] * 2 and "sinks" in found["fa3"].reason
 
 
 def test_the_built_in_shape_has_8_billion_parameters():

@@ -10,7 +10,8 @@ from fabench.suite import METRICS
 
 
 def test_every_figure_is_a_column_and_every_metric_a_figure():
-    assert set(Record.model_fields) - set(COLUMNS) == {"case", "samples_us", "settings"}
+    samples = {"samples_us", "first_token_samples_ms", "token_samples_ms"}
+    assert set(Record.model_fields) - set(COLUMNS) == {"case", "settings", *samples}
     assert set(METRICS) <= set(COLUMNS)
 
 

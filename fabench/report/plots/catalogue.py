@@ -60,9 +60,9 @@ class _Plotter:
         over = replace(_SPEEDUP, guides={1: shortened(printable(baselines), 24)}) if one else _SPEEDUP
         speedup = self.against_length("speedup", f"Speedup over the baseline ({baselines})", rivals, "speedup", over)
         yield speedup and speedup._replace(leads=True)
-        yield self.against_length(
-            "latency", "Time to first token" if models else "Latency", records, "latency_us", _LATENCY
-        )
+        served = any(record.case.operation.served for record in models)
+        latency = "Time to serve all requests" if served else "Time to first token" if models else "Latency"
+        yield self.against_length("latency", latency, records, "latency_us", _LATENCY)
         yield self.against_length("energy", "Energy of one call", records, "energy_mj", _ENERGY)
         yield from map(self.throughput, OPS.values())
         yield self.against_length("token", "Time per token", models, "token_ms", Scale("ms", figure="ms"))

@@ -92,8 +92,10 @@ class Server:
 
     def _measure_model(self, request: protocol.Measure) -> Done:
         from fabench.runner.worker.model import ModelRun  # loads transformers
+        from fabench.runner.worker.serving import ServingRun
 
-        return ModelRun(self._suite, request, self._device, self._nvml, self._notify).measure()
+        run = ServingRun if request.case.operation.served else ModelRun
+        return run(self._suite, request, self._device, self._nvml, self._notify).measure()
 
     def _enter(self, request: protocol.Enter) -> Done:
         self._run = run = AttentionRun(self._suite, request, self._device, self._nvml, self._notify)
