@@ -131,6 +131,16 @@ class Problem:
         return self.q.shape[1] if self.bounds.max_seqlen_q is None else self.bounds.max_seqlen_q
 
     @property
+    def is_even(self) -> bool:
+        """Whether every sequence has `max_q` queries, as far as the host can tell."""
+        entries, rows, _, _ = self.q.shape
+        return entries * rows >= self.sequences * self.max_q and not self.has_gaps
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.packing is not None and self.packing.seqused_q is not None
+
+    @property
     def max_k(self) -> int:
         return self.capacity if self.bounds.max_seqlen_k is None else self.bounds.max_seqlen_k
 

@@ -217,7 +217,7 @@ class _Attend:
         self._needs_centre = problem.encoding is not None and (softcap or problem.needs_true_logits)
         self._writes_out = out is not None and out.is_contiguous()
         self._out_dtype, self._wants_lse, self._packs_q = problem.out_dtype, options.return_softmax_lse, problem.packs_q
-        self._has_gaps = problem.packing is not None and problem.packing.seqused_q is not None
+        self._has_gaps = problem.has_gaps
         self._is_like_q = out is None and shape.element_size == 2 and v_dim == shape.head_dim and _is_dense(problem.q)
 
     def allocate(self, problem: Problem, q: Tensor) -> Results:

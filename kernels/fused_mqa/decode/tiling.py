@@ -57,17 +57,17 @@ class Tiling(NamedTuple):
         )
 
 
-def visible_keys(problem: Problem) -> int:
+def visible_keys(problem: Problem, q_len: int) -> int:
     left, capacity = problem.options.window_size[0], problem.capacity
     reach = min(capacity if left < 0 else left, problem.options.attention_chunk or capacity)
-    return min(capacity, reach + problem.max_q)
+    return min(capacity, reach + q_len)
 
 
 def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, q_len: int) -> tuple[DecodeShape, Tiling]:
     """Fills in what `wanted` leaves open, for sequences of up to `q_len` queries."""
     assert problem.cache
     (_, _, heads, head_dim), k, options, step = problem.q.shape, problem.k, problem.options, _TILE_SIZES[0]
-    keys, paged = cdiv(visible_keys(problem), step) * step, problem.cache.page_table is not None
+    keys, paged = cdiv(visible_keys(problem, q_len), step) * step, problem.cache.page_table is not None
     shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, k.itemsize, paged)
     return shape, _choose(shape, wanted, options.num_splits, options.sm_margin, gpu)
 

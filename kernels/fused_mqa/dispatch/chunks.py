@@ -28,7 +28,7 @@ class Chunks:
             self._decode = Step(problem, hopper, route.decode, True, "prefill" if route.in_place.spec else "")
             self._shortest = route.decode[0].q_len + 1
         self._writes_out = out is not None and is_aligned(out) and (out.is_contiguous() or not route.decode)
-        self._has_gaps = problem.packing is not None and problem.packing.seqused_q is not None
+        self._has_gaps = problem.has_gaps
         self._is_ready = problem.new is None and problem.cache is not None and problem.cache.cache_seqlens is not None
         self._copies_q = problem.q.dtype == E4M3 or not is_aligned(problem.q)
 
@@ -54,9 +54,9 @@ class Chunks:
 
     def _attend_to_copy(self, problem: Problem, out: Tensor, lse: Tensor | None) -> Problem:
         """Returns the problem of the requests that are left."""
-        _, in_place, tiles = self._route
+        _, in_place, tiles, places = self._route
         assert tiles
-        chosen, others = staging.choose(problem, takes_all=in_place is None)
+        chosen, others = staging.choose(problem, places, takes_all=in_place is None)
         if not problem.options.fp8:
             chosen = staging.gather(chosen)
         self._copied = self._copied or Prefill(chosen, tiles)

@@ -13,7 +13,7 @@ Each of them is right for any length, so bounds that are wrong cost only time.
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fused_mqa.call.checks import MAX_REQUESTS
 from fused_mqa.call.problem import Problem
@@ -31,7 +31,7 @@ _DECODE_ROWS, _MIXED_DECODE_ROWS = 32, 16
 # Without the Hopper kernel's splits, decode is the better one up to here.
 MAX_DECODE_TOKENS = 16
 _PREFILL_TILE_ROWS = 128
-_KEYS_WORTH_SPLITTING = 2048
+_SHORT_KEYS, _KEYS_WORTH_SPLITTING = 512, 2048
 
 
 class Route(NamedTuple):
@@ -40,6 +40,7 @@ class Route(NamedTuple):
     decode: tuple[DecodeShape, Tiling] | None = None
     in_place: Tiles | None = None
     copied: Tiles | None = None
+    most_copies: int = 0
 
     @property
     def tiles(self) -> Tiles | None:
@@ -48,7 +49,7 @@ class Route(NamedTuple):
 
     @property
     def family(self) -> Hashable:
-        return self.decode and (self.decode[0].q_len, self.decode[1]), self.in_place, self.copied
+        return self.decode and (self.decode[0].q_len, self.decode[1]), *self[1:]
 
 
 def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
@@ -94,7 +95,7 @@ def _is_plain_prefill(problem: Problem, gpu: Limits) -> bool:
     if problem.packing or problem.page_size or problem.k.dtype == E4M3 or not _is_readable(problem):
         return False
     few_rows = batch * q_len * heads <= _PREFILL_TILE_ROWS * (gpu.sms // 3)
-    return not (few_rows and tiling.visible_keys(problem) >= _KEYS_WORTH_SPLITTING)
+    return not (few_rows and tiling.visible_keys(problem, q_len) >= _KEYS_WORTH_SPLITTING)
 
 
 def _suits_prefill(problem: Problem, hopper: bool) -> bool:
@@ -115,21 +116,16 @@ def _suits_prefill(problem: Problem, hopper: bool) -> bool:
 
 
 def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
-    (entries, rows, _, _), count = problem.q.shape, problem.sequences
-    reads_in_place = hopper and _suits_tma(problem)
-    is_even = entries * rows >= count * problem.max_q and not (
-        problem.packing and problem.packing.seqused_q is not None
-    )
-    others = wanted and KernelConfig(pack_gqa=wanted.pack_gqa)
-    settings: dict[str, Any] = {}
-    if problem.max_q >= staging.LEAST_TOKENS and (problem.options.fp8 or (hopper and not reads_in_place)):
-        settings["copied"], wanted = prefill.configure(problem, wanted, gpu, hopper, listed=True), others
-        if is_even and staging.room_for(problem, count) >= count * problem.capacity:
-            return Route(**settings)
-    rest = in_16_bits(problem)
-    settings["in_place"] = prefill.configure(
-        rest, wanted, gpu, reads_in_place, listed=True, page_size=problem.page_size
-    )
-    if problem.packs_q and not is_even:
-        settings["decode"] = tiling.configure(problem, others, gpu, max(_MIXED_DECODE_ROWS // problem.group, 1))
-    return Route(**settings)
+    count, by_tma = problem.sequences, hopper and _suits_tma(problem)
+    others, route = wanted and KernelConfig(pack_gqa=wanted.pack_gqa), Route()
+    if problem.max_q >= staging.LEAST_TOKENS and (problem.options.fp8 or (hopper and not by_tma)):
+        copied, wanted = prefill.configure(problem, wanted, gpu, hopper, listed=True), others
+        if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
+            return Route(copied=copied, most_copies=count)
+        route = Route(copied=copied, most_copies=staging.most_copies(problem))
+    in_place = prefill.configure(in_16_bits(problem), wanted, gpu, by_tma, listed=True, page_size=problem.page_size)
+    # The Hopper kernel reads long caches as fast as decode does, and beside the chunks instead of after them.
+    if problem.is_even or not problem.packs_q or (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS):
+        return route._replace(in_place=in_place)
+    decode = tiling.configure(problem, others, gpu, max(_MIXED_DECODE_ROWS // problem.group, 1))
+    return route._replace(decode=decode, in_place=in_place)

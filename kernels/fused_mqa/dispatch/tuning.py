@@ -25,7 +25,7 @@ def key_for(problem: Problem, kernel: str, path: str) -> str:
     options = problem.options
     if kernel == "decode":
         assert problem.cache
-        keys = visible_keys(problem)
+        keys = visible_keys(problem, problem.max_q)
         traits = ["fp8" * (problem.k.dtype == E4M3), "paged" * (problem.cache.page_table is not None)]
     else:
         keys, precision = problem.max_k, "int8" if options.qk_int8 else "fp8" * options.fp8

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from fused_mqa.call.problem import Problem
+from fused_mqa.common import devices
 from fused_mqa.formats import codes
+
+_PROGRAMS_PER_SM = 8
 
 
 class Fp8Factors(NamedTuple):
@@ -49,3 +52,9 @@ def new_blocks(problem: Problem, k_dtype: torch.dtype) -> tuple[Tensor, Tensor, 
         new((kv_heads, blocks), dtype=torch.float32),
         new((problem.sequences, kv_heads), dtype=torch.float32),
     )
+
+
+def programs_for(problem: Problem, slots: int) -> int:
+    """To fill `new_blocks`: one for each block and head, or over a cache no more than keep the GPU busy."""
+    jobs = slots * problem.kv_heads
+    return jobs if problem.cache is None else min(jobs, _PROGRAMS_PER_SM * devices.limits(problem.q.device).sms)

@@ -106,7 +106,7 @@ def survey_kernel(
     span = sequences.keys(Batch(tables, count, q_rows, k_rows), tl.program_id(0) // heads)
     column = tl.arange(0, dim)
     if part == PARTS:
-        if smooth:
+        if smooth and span.length > 0:
             held = _hold(matrix, dim)
             mean = _smoothing_vector(k, span, sequence_head % heads, rope, limit, head_dim, dim)[:, None]
             width: tl.constexpr = dim if dim <= HELD_DIM else 64
@@ -130,34 +130,37 @@ def survey_kernel(
         tl.store(v_largest + sequence_head * PARTS + part, tl.where(found == found, found, float("inf")))
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "slots"])
 def round_kv_kernel(
-    k: Strided,
-    v: Strided,
-    k_out: tl.tensor,
-    v_out: tl.tensor,
-    k_scale: tl.tensor,
-    v_scale: tl.tensor,
-    k_mean: tl.tensor,
-    v_largest: tl.tensor,
-    matrix: tl.tensor,
-    rope: Rope,
-    tables: Tables,
-    count: tl.tensor,
-    q_rows: tl.tensor,
-    k_rows: tl.tensor,
-    heads: tl.tensor,
-    limit: tl.tensor,
-    size: tl.constexpr,
-    head_dim: tl.constexpr,
-    v_dim: tl.constexpr,
+    k: Strided, v: Strided, k_out: tl.tensor, v_out: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
+    k_mean: tl.tensor, v_largest: tl.tensor, matrix: tl.tensor, rope: Rope, tables: Tables, count: tl.tensor,
+    q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, limit: tl.tensor, slots: tl.tensor, size: tl.constexpr,
+    head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, loops: tl.constexpr,
+) -> None:  # fmt: skip
+    """A job is one block of one head: K in the first half of the grid, V in the second.
+
+    Over a cache, most of the `slots` may be unused. So with `loops`, a few programs share the jobs that there are.
+    """
+    batch, tensors = Batch(tables, count, q_rows, k_rows), (k_out, v_out, k_scale, v_scale, k_mean, v_largest, matrix)
+    if loops:
+        jobs = sequences.first_slot(tables.cu_k, k_rows, count, size) * heads
+        for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=1, disable_licm=True):
+            _round_block(
+                k, v, tensors, rope, batch, heads, limit, slots, tl.cast(job, tl.int32), size, head_dim, v_dim, dim
+            )
+    else:
+        _round_block(k, v, tensors, rope, batch, heads, limit, slots, tl.program_id(0), size, head_dim, v_dim, dim)
+
+
+@triton.jit
+def _round_block(
+    k: Strided, v: Strided, tensors: tl.tuple, rope: Rope, batch: Batch, heads: tl.tensor, limit: tl.tensor,
+    slots: tl.tensor, job: tl.tensor, size: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr,
     dim: tl.constexpr,
-) -> None:
-    """One block of one head: K in the first half of the grid, V in the second."""
-    block, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
-    sequence, span, first, _ = rows.piece(Batch(tables, count, q_rows, k_rows), tl.program_id(0) // heads, size, False)
-    if (first > 0) & (first >= span.length):  # no tile reads it
-        return
+) -> None:  # fmt: skip
+    k_out, v_out, k_scale, v_scale, k_mean, v_largest, matrix = tensors
+    block, head = job.to(tl.int64), job % heads
+    sequence, span, first, _ = rows.piece(batch, job // heads, size, False)
     sequence_head, place, column = sequence.to(tl.int64) * heads + head, tl.arange(0, size), tl.arange(0, dim)
     if tl.program_id(1) == 1:
         token = first + place
@@ -165,7 +168,7 @@ def round_kv_kernel(
         x = _rotated(rows.starts(k, span, token, head), exists, position, matrix, rope, head_dim, dim)
         x = tl.where(exists[:, None], x - tl.load(k_mean + sequence_head * dim + column)[None, :], 0.0)
         scale = _scale_for(tl.max(tl.abs(x)), k_out.dtype.element_ty)
-        tl.store(k_scale + head * (tl.num_programs(0) // heads) + block // heads, scale)
+        tl.store(k_scale + head * slots + block // heads, scale)
         offsets = place[:, None] * dim + column[None, :]
         tl.store(k_out + block * (size * dim) + offsets, narrow(x * (1 / scale), k_out.dtype.element_ty))
     else:

@@ -11,7 +11,7 @@ from fused_mqa.common.integers import cdiv
 from fused_mqa.common.launcher import kernel
 from fused_mqa.common.sequences import tables_of
 from fused_mqa.formats import codes, rotation
-from fused_mqa.formats.operands import Fp8Factors, Operands, new_blocks
+from fused_mqa.formats.operands import Fp8Factors, Operands, new_blocks, programs_for
 from fused_mqa.formats.passes import HELD_DIM, PARTS, round_kv_kernel, round_q_kernel, survey_kernel
 
 _QUERIES = 64
@@ -32,8 +32,10 @@ def prepare(problem: Problem, *, round_q: bool) -> Operands:
     survey = kernel(survey_kernel, not options.softcap, head_dim, v_dim, dim, num_warps=8)
     survey[sequences * kv_heads, PARTS.value + 1](*kv, k_mean, v_largest, *shared)
     k, v, k_scale, v_scale = new_blocks(problem, torch.int8 if options.qk_int8 else E4M3)
-    round_kv = kernel(round_kv_kernel, codes.BLOCK, head_dim, v_dim, dim, num_warps=8)
-    round_kv[k.shape[0] * kv_heads, 2](*kv, k, v, k_scale, v_scale, k_mean, v_largest, *shared)
+    loops = problem.cache is not None
+    registers = 128 if loops and dim <= HELD_DIM.value else None  # so that an SM still holds two programs
+    round_kv = kernel(round_kv_kernel, codes.BLOCK, head_dim, v_dim, dim, loops, num_warps=8, maxnreg=registers)
+    round_kv[programs_for(problem, k.shape[0]), 2](*kv, k, v, k_scale, v_scale, k_mean, v_largest, *shared, k.shape[0])
 
     factors = Fp8Factors(None, None, k_scale, v_scale, matrix)
     gain, (scale, cap) = rotation.gain(head_dim, options.iterations) ** 2, problem.logit_factors

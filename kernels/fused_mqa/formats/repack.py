@@ -6,13 +6,13 @@ import triton.language as tl
 
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3, Descales
-from fused_mqa.common import rows
+from fused_mqa.common import rows, sequences
 from fused_mqa.common.addressing import Descale, descale, load_descale
 from fused_mqa.common.launcher import kernel
 from fused_mqa.common.rows import Strided
 from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
 from fused_mqa.formats import codes, rotation
-from fused_mqa.formats.operands import Fp8Factors, Operands, new_blocks
+from fused_mqa.formats.operands import Fp8Factors, Operands, new_blocks, programs_for
 from fused_mqa.formats.passes import key_order
 from fused_mqa.formats.prepare import with_rounded_q
 
@@ -25,36 +25,45 @@ def _bytes(
     return tl.load(pointers, mask=(token < span.length)[:, None] & (column < width), other=0)
 
 
-@triton.jit(do_not_specialize=rows.SIZES)
+@triton.jit(do_not_specialize=[*rows.SIZES, "slots"])
 def repack_kernel(
     k: Strided, v: Strided, k_out: tl.tensor, v_out: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
     q_descale: Descale, k_descale: Descale, v_descale: Descale, tables: Tables, count: tl.tensor, q_rows: tl.tensor,
-    k_rows: tl.tensor, heads: tl.tensor, size: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr,
-    dim: tl.constexpr,
+    k_rows: tl.tensor, heads: tl.tensor, slots: tl.tensor, size: tl.constexpr, head_dim: tl.constexpr,
+    v_dim: tl.constexpr, dim: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One block of one head. Q's descale is the same for all queries that see the block, so it joins K's."""
-    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    sequence, span, first, _ = rows.piece(Batch(tables, count, q_rows, k_rows), slot, size, False)
-    if (first > 0) & (first >= span.length):  # no tile reads it
-        return
-    start, place, column = tl.program_id(0).to(tl.int64) * (size * dim), tl.arange(0, size), tl.arange(0, dim)[None, :]
-    keys = _bytes(k, span, first + place, head, column, head_dim)
-    values = _bytes(v, span, first + key_order(size), head, column, v_dim)
-    tl.store(k_out.to(tl.pointer_type(tl.int8)) + start + place[:, None] * dim + column, keys)
-    tl.store(v_out.to(tl.pointer_type(tl.int8)) + start + column * size + place[:, None], values)
-    scale = load_descale(q_descale, sequence, head) * load_descale(k_descale, sequence, head)
-    tl.store(k_scale + head * (tl.num_programs(0) // heads) + slot, scale)
-    if first == 0:
-        tl.store(v_scale + sequence.to(tl.int64) * heads + head, load_descale(v_descale, sequence, head))
+    """A job is one block of one head. Q's descale is the same for all queries that see the block, so it joins K's."""
+    batch, jobs = Batch(tables, count, q_rows, k_rows), sequences.first_slot(tables.cu_k, k_rows, count, size) * heads
+    for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=1, disable_licm=True):
+        slot, head = tl.cast(job // heads, tl.int32), tl.cast(job % heads, tl.int32)
+        sequence, span, first, _ = rows.piece(batch, slot, size, False)
+        start, place, column = tl.cast(job, tl.int64) * (size * dim), tl.arange(0, size), tl.arange(0, dim)[None, :]
+        keys = _bytes(k, span, first + place, head, column, head_dim)
+        values = _bytes(v, span, first + key_order(size), head, column, v_dim)
+        tl.store(k_out.to(tl.pointer_type(tl.int8)) + start + place[:, None] * dim + column, keys)
+        tl.store(v_out.to(tl.pointer_type(tl.int8)) + start + column * size + place[:, None], values)
+        scale = load_descale(q_descale, sequence, head) * load_descale(k_descale, sequence, head)
+        tl.store(k_scale + head * slots + slot, scale)
+        if first == 0:
+            tl.store(v_scale + sequence.to(tl.int64) * heads + head, load_descale(v_descale, sequence, head))
 
 
 def repack(problem: Problem, *, round_q: bool) -> Operands:
     """A Q in 16 bits is rounded as `prepare` would, but not rotated, since K is not."""
     q, head_dim, dim, kv_heads = problem.q, problem.head_dim, problem.tile_dim, problem.kv_heads
     k, v, k_scale, v_scale = new_blocks(problem, E4M3)
-    launch = kernel(repack_kernel, codes.BLOCK, head_dim, problem.v_dim, dim, num_warps=8)[(k.shape[0] * kv_heads,)]
+    launch = kernel(repack_kernel, codes.BLOCK, head_dim, problem.v_dim, dim, num_warps=8)[
+        (programs_for(problem, k.shape[0]),)
+    ]
     tensors = *rows.stored(problem, problem.k, problem.v), k, v, k_scale, v_scale
-    launch(*tensors, *map(descale, problem.descales or Descales()), tables_of(problem), *problem.sizes, kv_heads)
+    launch(
+        *tensors,
+        *map(descale, problem.descales or Descales()),
+        tables_of(problem),
+        *problem.sizes,
+        kv_heads,
+        k.shape[0],
+    )
     operands = Operands(q, k.transpose(1, 2), v.transpose(1, 2), *problem.logit_factors)
     if q.dtype != E4M3:
         identity = rotation.matrix(head_dim, 0, 0, q.dtype, q.device)

@@ -55,7 +55,7 @@ class Prefill:
         self._reads_in_place = _are_aligned(problem)
         self._writes_out = problem.out is not None and is_aligned(problem.out)
         self._out_dtype, self._wants_lse = problem.out_dtype, options.return_softmax_lse
-        self._has_gaps = problem.packing is not None and problem.packing.seqused_q is not None
+        self._has_gaps = problem.has_gaps
         self._operands: Callable[[Problem], Operands] = functools.partial(_in_16_bits, problem.logit_factors)
         if options.fp8:
             make = repack if problem.k.dtype == E4M3 else prepare

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fused_mqa.call.problem import Bounds, Problem
-from fused_mqa.call.storage import Cached, Packing
-from fused_mqa.common import rows, sequences
-from fused_mqa.common.integers import cdiv
+from fused_mqa.call.storage import Cached, Descales, Packing
+from fused_mqa.common import devices, rows, sequences
+from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.common.launcher import kernel
 from fused_mqa.common.primitives import widen
 from fused_mqa.common.rows import Strided
@@ -24,17 +24,21 @@ from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
 LEAST_TOKENS = 128
 _ROOM_BYTES = 512 << 20
 _REQUESTS = 256  # that `choose_kernel` takes at a time
-_GATHERED = 64  # keys in one program
+_GATHERED = 64  # keys at a time
+_GATHERING_PER_SM = 8
 
 
-@triton.jit(do_not_specialize=[*sequences.SIZES, "left", "least", "room"])
+@triton.jit(do_not_specialize=[*sequences.SIZES, "left", "least", "room", "places"])
 def choose_kernel(
-    tables: Tables, chosen: Tables, others: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
-    left: tl.tensor, least: tl.tensor, room: tl.tensor, chunk: tl.constexpr, size: tl.constexpr,
+    tables: Tables, chosen: Tables, origins: tl.tensor, others: tl.tensor, count: tl.tensor, q_rows: tl.tensor,
+    k_rows: tl.tensor, left: tl.tensor, least: tl.tensor, room: tl.tensor, places: tl.tensor, chunk: tl.constexpr,
+    size: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills in `chosen`, in which only the requests to copy have queries and keys, and the queries of the `others`."""
-    batch, wanted, taken = Batch(tables, count, q_rows, k_rows), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
-    tl.store(chosen.cu_k, 0)
+    """Describes the requests to copy in the `places` of `chosen`, and writes how many queries the `others` have.
+
+    Packed requests move up, so that the kernels which follow have few empty places. `origins` says where each was.
+    """
+    batch, wanted, taken, filled = Batch(tables, count, q_rows, k_rows), tl.zeros([], tl.int64), count * 0, count * 0
     for start in range(0, count, size):
         request = start + tl.arange(0, size)
         exists, known = request < count, tl.minimum(request, count - 1)
@@ -43,17 +47,30 @@ def choose_kernel(
         diagonal = keys.length - queries.length
         unseen = sequences.chunk_start(diagonal, chunk) if chunk else tl.maximum(diagonal - left, 0)
         is_long = exists & (queries.length >= least)
-        need = tl.where(is_long, keys.length - unseen, 0)
-        ends = wanted + tl.cumsum(need.to(tl.int64), 0)
+        ends = wanted + tl.cumsum(tl.where(is_long, keys.length - unseen, 0).to(tl.int64), 0)
         is_chosen = is_long & (ends <= room)
-        offsets = taken + tl.cumsum(tl.where(is_chosen, need, 0).to(tl.int64), 0)
-        wanted, taken = tl.max(ends), tl.max(offsets)
-        tl.store(chosen.cu_k + request + 1, offsets, exists)
-        tl.store(chosen.used_q + request, tl.where(is_chosen, queries.length, 0), exists)
+        is_listed = exists if tables.cu_q is None else is_chosen
+        place = filled + tl.cumsum(is_listed.to(tl.int32), 0) - 1
+        is_listed, is_chosen = is_listed & (place < places), is_chosen & (place < places)
+        need = tl.where(is_chosen, keys.length - unseen, 0)
+        if tables.cu_q is not None:
+            tl.store(chosen.cu_q + place, queries.start, is_listed)
+        tl.store(chosen.cu_k + place, taken + tl.cumsum(need, 0) - need, is_listed)
+        tl.store(chosen.used_q + place, tl.where(is_chosen, queries.length, 0), is_listed)
+        tl.store(chosen.k_starts + place, keys.start + unseen, is_listed)
+        tl.store(chosen.k_ends + place, keys.start + unseen + need, is_listed)
+        tl.store(chosen.k_entries + place, keys.entry, is_listed)
+        tl.store(origins + place, request, is_listed)
         tl.store(others + request, tl.where(is_chosen, 0, queries.length), exists)
-        tl.store(chosen.k_starts + request, keys.start + unseen, exists)
-        tl.store(chosen.k_ends + request, tl.where(is_chosen, keys.start + keys.length, 0), exists)
-        tl.store(chosen.k_entries + request, keys.entry, exists)
+        wanted, taken, filled = tl.max(ends), taken + tl.sum(need), filled + tl.sum(is_listed.to(tl.int32))
+    for start in range(filled, places + 1, size):
+        place = start + tl.arange(0, size)
+        if tables.cu_q is not None:
+            tl.store(chosen.cu_q + place, tl.load(tables.cu_q + count), place <= places)
+        tl.store(chosen.cu_k + place, taken, place <= places)
+        zeroed = chosen.used_q, chosen.k_starts, chosen.k_ends, chosen.k_entries, origins
+        for i in tl.static_range(len(zeroed)):
+            tl.store(zeroed[i] + place, 0, place < places)
 
 
 @triton.jit(do_not_specialize=rows.SIZES)
@@ -62,20 +79,16 @@ def gather_kernel(
     k_rows: tl.tensor, heads: tl.tensor, size: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr,
     dim: tl.constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(0) % heads
-    sequence, span, first, _ = rows.piece(Batch(tables, count, q_rows, k_rows), tl.program_id(0) // heads, size, False)
-    if first < span.length:
+    batch = Batch(tables, count, q_rows, k_rows)
+    for job in range(
+        tl.program_id(0), sequences.first_slot(tables.cu_k, k_rows, count, size) * heads, tl.num_programs(0)
+    ):
+        head = tl.cast(job % heads, tl.int32)
+        sequence, span, first, _ = rows.piece(batch, job // heads, size, False)
         token, packed = first + tl.arange(0, size), Span(sequence * 0, tl.load(tables.cu_k + sequence), span.length)
-        _copy(
-            rows.starts(k, span, token, head),
-            rows.starts(k_out, packed, token, head),
-            token < span.length,
-            head_dim,
-            dim,
-        )
-        _copy(
-            rows.starts(v, span, token, head), rows.starts(v_out, packed, token, head), token < span.length, v_dim, dim
-        )
+        exists = token < span.length
+        _copy(rows.starts(k, span, token, head), rows.starts(k_out, packed, token, head), exists, head_dim, dim)
+        _copy(rows.starts(v, span, token, head), rows.starts(v_out, packed, token, head), exists, v_dim, dim)
 
 
 @triton.jit
@@ -91,28 +104,36 @@ def room_for(problem: Problem, requests: int) -> int:
     return max(problem.capacity, min(requests * problem.capacity, _ROOM_BYTES // key_bytes))
 
 
-def choose(problem: Problem, takes_all: bool) -> tuple[Problem, Tensor]:
+def most_copies(problem: Problem) -> int:
+    """How many requests can be long. It is rounded up, so that few numbers of tokens need plans of their own."""
+    most = next_power_of_2(problem.q.shape[1] // LEAST_TOKENS) if problem.packs_q else problem.sequences
+    return min(most, problem.sequences)
+
+
+def choose(problem: Problem, places: int, takes_all: bool) -> tuple[Problem, Tensor]:
     """The problem of the chosen requests, still over the cache, and how many queries are left of each request."""
     assert problem.cache
-    count, q = problem.sequences, problem.q
-    room = room_for(problem, count if takes_all else min(count, q.shape[0] * q.shape[1] // LEAST_TOKENS))
+    room = room_for(problem, places)
     # Rows of whole 16 bytes, since Triton specialises on alignment.
-    tables = q.new_empty((6, 4 * cdiv(count + 1, 4)), dtype=torch.int32)
-    offsets, used, others, starts, ends, entries = tables.unbind()
-    chosen = Tables(cu_k=offsets, used_q=used, k_starts=starts, k_ends=ends, k_entries=entries)
-    limits = problem.reach[0], 1 if takes_all else LEAST_TOKENS, room
+    tables = problem.q.new_empty((8, 4 * cdiv(problem.sequences + 1, 4)), dtype=torch.int32)
+    cu_q, cu_k, used, starts, ends, entries, origins, others = tables.unbind()
+    packing = Packing(cu_q[: places + 1] if problem.packs_q else None, cu_k, used)
+    limits = problem.reach[0], 0 if takes_all else LEAST_TOKENS, room, places
     launch = kernel(choose_kernel, problem.options.attention_chunk, _REQUESTS)[(1,)]
-    launch(tables_of(problem), chosen, others, *problem.sizes, *limits)
-    packing = Packing(problem.packing.cu_seqlens_q if problem.packing else None, offsets, used)
-    cache = Cached(ends, entries, starts, problem.cache.page_table)
-    return replace(problem, packing=packing, cache=cache, bounds=Bounds(problem.max_q, problem.capacity, room)), others
+    launch(tables_of(problem), Tables(*packing, starts, ends, entries), origins, others, *problem.sizes, *limits)
+    cache, descales = Cached(ends, entries, starts, problem.cache.page_table), problem.descales
+    if descales is not None:
+        descales = Descales(*(x if x is None else x.index_select(0, origins[:places]) for x in descales))
+    bounds = Bounds(problem.max_q, problem.capacity, room)
+    return replace(problem, packing=packing, cache=cache, descales=descales, bounds=bounds), others
 
 
 def gather(problem: Problem) -> Problem:
     """What `choose` made, over packed copies in q's type. An e4m3 cache's descales still apply."""
     heads, widths = problem.kv_heads, (problem.head_dim, problem.v_dim)
     k, v = (problem.q.new_empty((1, problem.capacity, heads, width)) for width in widths)
-    launch = kernel(gather_kernel, _GATHERED, *widths, problem.tile_dim)[(problem.k_slots(_GATHERED) * heads,)]
+    programs = min(problem.k_slots(_GATHERED) * heads, _GATHERING_PER_SM * devices.limits(k.device).sms)
+    launch = kernel(gather_kernel, _GATHERED, *widths, problem.tile_dim)[(programs,)]
     sources = rows.stored(problem, problem.k, problem.v)
     launch(*sources, rows.strided(k), rows.strided(v), tables_of(problem), *problem.sizes, heads)
     return replace(problem, k=k, v=v, cache=None)

@@ -104,6 +104,15 @@ def take_ticket(counter: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def take_wide_ticket(counter: gl.tensor, amount: gl.tensor) -> gl.tensor:
+    """The same in 64 bits, by any amount."""
+    code: gl.constexpr = "{ .reg .pred p; elect.sync _|p, -1; mov.b64 $0, -1; @p atom.global.add.u64 $0, [$1], $2; }"
+    return gl.inline_asm_elementwise(
+        code, "=&l,l,l,~{memory}", [counter, amount], dtype=gl.int64, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
 def load_acquire(word: gl.tensor) -> gl.tensor:
     code: gl.constexpr = "ld.acquire.gpu.global.b64 $0, [$1];"
     return gl.inline_asm_elementwise(code, "=l,l,~{memory}", [word], dtype=gl.int64, is_pure=False, pack=1)

@@ -60,8 +60,8 @@ def test_the_chosen_config_is_complete_and_can_be_given_back(path, dim, fp8):
 
 @pytest.mark.parametrize("path", ["hopper", "portable"])
 @pytest.mark.parametrize("heads", [5, 6, 7, 12])
-def test_any_group_is_packed(path, heads):
-    assert plan(path, {}, heads=heads).pack_gqa
+def test_any_group_is_packed_where_requests_are_short_or_it_is_asked_for(path, heads):
+    assert plan(path, {}, heads=heads, length=100).pack_gqa and plan(path, {"pack_gqa": True}, heads=heads).pack_gqa
 
 
 def test_tiles_follow_the_length_the_head_and_the_shared_memory():

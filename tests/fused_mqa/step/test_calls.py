@@ -19,8 +19,9 @@ MIXED = [(1, 900), (200, 900)]
         (Step([(64, 900)] * 2), {"kernel": "prefill"}),
         (Step([(64, 900)] * 2, packed=False), {"kernel": "prefill"}),
         (Step([(64, 900)] * 2, packed=False, options={"config": KernelConfig(block_q=32)}), {}),
-        (Step(MIXED), {"kernel": "prefill+decode"}),
-        (Step(MIXED, options={"fp8": True}), {"kernel": "prefill+decode", "copies_keys": True, "qk": "e4m3"}),
+        (Step(MIXED), {"kernel": "prefill"}),
+        (Step(MIXED, options={"window_size": (127, 0)}), {"kernel": "prefill+decode"}),
+        (Step(MIXED, options={"fp8": True}), {"kernel": "prefill", "copies_keys": True, "qk": "e4m3"}),
         (Step(MIXED, page_size=7), {"kernel": "prefill+decode", "copies_keys": True, "uncopied": "portable"}),
     ],
 )

@@ -1,5 +1,7 @@
 """What a step compiles to, read without a GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -16,7 +18,8 @@ def step(options, shapes=((2112, 2048),), path="hopper", limits=devices.H100):
     k, v = torch.empty(512, page, kv_heads, 2 * dim, dtype=options.pop("dtype", torch.bfloat16)).split(dim, -1)
     tables = {"cu_seqlens_q": (66,), "cache_seqlens": (65,), "page_table": (65, 16384 // page)}
     options |= {name: torch.zeros(shape, dtype=torch.int32) for name, shape in tables.items()}
-    with as_gpu(path, limits):
+    # No kernel runs, so the requests that one would have chosen are no numbers to index by.
+    with as_gpu(path, limits), mock.patch.object(torch.Tensor, "index_select", lambda x, _, rows: x[: len(rows)]):
         for tokens, longest in shapes:
             fused_mqa_kernel(
                 torch.empty(tokens, heads, dim, dtype=torch.bfloat16), k, v, max_seqlen_q=longest, **options
@@ -27,9 +30,10 @@ MIXED = ["worklist_kernel", "prefill_kernel", "attend_kernel", "combine_kernel",
 LISTED = ["worklist_kernel", "prefill_kernel", "merge_kernel"]
 EVERYTHING = {"sinks": torch.zeros(40), "attention_chunk": 8192, "softcap": 30.0, "return_softmax_lse": True}
 STEPS = {
-    "pages of 16": ({}, MIXED),
-    "a group of 5, every feature": ({"heads": (40, 8), "page": 64, **EVERYTHING}, MIXED),
-    "fp8": ({"fp8": True}, ["choose_kernel", "survey_kernel", "round_kv_kernel", *LISTED, *MIXED]),
+    "pages of 16": ({}, LISTED),
+    "a short window": ({"window_size": (127, 0), "heads": (64, 8), "dim": 64}, MIXED),
+    "a group of 5, every feature": ({"heads": (40, 8), "page": 64, **EVERYTHING}, LISTED),
+    "fp8": ({"fp8": True}, ["choose_kernel", "survey_kernel", "round_kv_kernel", *LISTED, *LISTED]),
     "e4m3 cache": (
         {"dtype": E4M3, "k_descale": torch.ones(65, 8), "v_descale": torch.ones(65, 8)},
         ["choose_kernel", "gather_kernel", *LISTED, "prefill_kernel", "attend_kernel", "combine_kernel"],
@@ -51,7 +55,7 @@ def test_a_mixed_step_neither_spills_in_a_loop_nor_serialises(options, names):
 
 def test_no_number_of_tokens_compiles_a_kernel_of_its_own():
     kernels = in_compiler(step, {}, [(2112, 2048), (577, 512), (4097, 4000)])
-    assert len(kernels) == 3 * len(MIXED) and len({tuple(kernel.sass) for kernel in kernels}) == len(MIXED)
+    assert len(kernels) == 3 * len(LISTED) and len({tuple(kernel.sass) for kernel in kernels}) == len(LISTED)
 
 
 def test_the_bounds_leave_out_the_kernels_that_would_have_nothing_to_do():

@@ -38,28 +38,56 @@ def consume(
     if spec.gathers:
         gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
     while tl.condition(tile.kv_head >= 0, disable_licm=True):
-        queries = _queries(tile, diagonal, rings, q_index, shape, logits, outputs.q_rows, scales, warpgroup, spec)
-        context = TileContext(queries, blocks, rings, shape, scales, staging)
-        sums, weights, kv_index = mainloop(context, sums, weights, kv_index, warpgroup, spec)
+        if spec.listed and spec.warpgroups > 1 and warpgroup == 0 and tile.row < 0:
+            kv_index = _pass_on(rings, q_index, kv_index, blocks, spec)
+            tile = scheduler.read(pipeline.wait(rings.mailbox, q_index + 1))
+            blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
+            pipeline.release(rings.mailbox, q_index)
+            if spec.gathers:
+                gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
+        else:
+            queries = _queries(tile, diagonal, rings, q_index, shape, logits, outputs.q_rows, scales, warpgroup, spec)
+            context = TileContext(queries, blocks, rings, shape, scales, staging)
+            sums, weights, kv_index = mainloop(context, sums, weights, kv_index, warpgroup, spec)
 
-        # The next tile is looked up while the last P x V runs.
-        p, v = softmax.operand(weights, spec), pipeline.peek(rings.v, kv_index - 1)
-        pending = mma.start_values(sums, p, v, scales, spec)
-        tile = scheduler.read(pipeline.wait(rings.mailbox, q_index + 1))
-        blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
-        sums = mma.finish_values(sums, pending, spec)
-        pipeline.release(rings.v, kv_index - 1)
-        if spec.gathers:  # it arrives during the epilogue
-            gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
+            # The next tile is looked up while the last P x V runs.
+            p, v = softmax.operand(weights, spec), pipeline.peek(rings.v, kv_index - 1)
+            pending = mma.start_values(sums, p, v, scales, spec)
+            tile = scheduler.read(pipeline.wait(rings.mailbox, q_index + 1))
+            blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
+            sums = mma.finish_values(sums, pending, spec)
+            pipeline.release(rings.v, kv_index - 1)
+            if spec.gathers:  # it arrives during the epilogue
+                gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
 
-        # Read a second time, so that it has held no registers meanwhile.
-        finished = scheduler.read(pipeline.peek(rings.mailbox, q_index))
-        pipeline.release(rings.mailbox, q_index)
-        epilogue.finish(sums, finished, shape, outputs, staging, scales, warpgroup, spec)
+            # Read a second time, so that it has held no registers meanwhile.
+            finished = scheduler.read(pipeline.peek(rings.mailbox, q_index))
+            pipeline.release(rings.mailbox, q_index)
+            epilogue.finish(sums, finished, shape, outputs, staging, scales, warpgroup, spec)
         q_index += 1
     tma.store_wait(0)
     if spec.gathers:
         gathered.await_fetch()
+
+
+@gluon.jit
+def _pass_on(rings: Rings, q_index: gl.tensor, kv_index: gl.tensor, blocks: Blocks, spec: gl.constexpr) -> gl.tensor:
+    """For a tile in which the first warpgroup has no row. It frees each buffer as it fills, and gives up its turns."""
+    for block in range(blocks.first, blocks.stop):
+        pipeline.wait(rings.k, kv_index)
+        pipeline.release(rings.k, kv_index)
+        if block > blocks.first:
+            mma.wait_turn(0, spec)
+            mma.pass_turn(0, spec)
+        pipeline.wait(rings.v, kv_index)
+        pipeline.release(rings.v, kv_index)
+        kv_index += 1
+    if spec.gathers:
+        gathered.await_fetch()
+    else:
+        pipeline.wait(rings.q, q_index * spec.warpgroups)
+        pipeline.release(rings.q, q_index * spec.warpgroups)
+    return kv_index
 
 
 @gluon.jit

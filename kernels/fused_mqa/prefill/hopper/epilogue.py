@@ -9,6 +9,7 @@ from fused_mqa.formats.codes import LOG2_GAIN
 from fused_mqa.prefill.hopper import fp8, gathered, scheduler, softmax
 from fused_mqa.prefill.hopper.arguments import Outputs
 from fused_mqa.prefill.hopper.fp8 import Scales
+from fused_mqa.prefill.hopper.merge import ROOM
 from fused_mqa.prefill.hopper.scheduler import Shape, Tile
 from fused_mqa.prefill.hopper.softmax import Sums
 from fused_mqa.sm90 import boxes
@@ -53,14 +54,13 @@ def _store_partial(
     warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
-    rows: gl.constexpr = 64 * spec.warpgroups
-    partials += tile.slot * (rows * (spec.dim + 2))
     row = warpgroup * 64 + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))
     _, _, exists = scheduler.rows_of(tile, row, spec)
-    column = gl.arange(0, spec.dim, gl.SliceLayout(0, out.type.layout))
-    gl.store(partials + row[:, None] * spec.dim + column[None, :], out, exists[:, None])
-    gl.store(partials + rows * spec.dim + row, gl.convert_layout(lse, row.type.layout, assert_trivial=True))
-    gl.store(partials + rows * (spec.dim + 1) + row, gl.convert_layout(factor, row.type.layout, assert_trivial=True))
+    place, column = tile.partial + tile.row + row, gl.arange(0, spec.dim, gl.SliceLayout(0, out.type.layout))
+    gl.store(partials + (place * spec.dim)[:, None] + column[None, :], out, exists[:, None])
+    pairs = partials + ROOM * spec.dim + 2 * place
+    gl.store(pairs, gl.convert_layout(lse, row.type.layout, assert_trivial=True), exists)
+    gl.store(pairs + 1, gl.convert_layout(factor, row.type.layout, assert_trivial=True), exists)
 
 
 @gluon.jit
@@ -85,7 +85,7 @@ def finish(
     offsets, exists = row_offsets(tile, shape, outputs.q_rows, rows, warpgroup, spec)
     if scales.q_shift is not None:
         lse += gl.load(scales.q_shift + offsets, mask=exists) * LOG2_E
-    if spec.listed and tile.slot >= 0:
+    if spec.listed and tile.partial >= 0:
         _store_partial(out, factor, lse, tile, outputs.partials, warpgroup, spec)
     else:
         if outputs.sinks is not None:

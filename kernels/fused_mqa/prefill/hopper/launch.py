@@ -26,8 +26,8 @@ from fused_mqa.sm90 import boxes
 
 _STRIP = 64  # the columns of 128 bytes
 # One of these numbers of requests is compiled for, not each batch size.
-_LIST_SIZES = (32, 256, 1024, 4096)
-_PARTIALS_PER_SM = 3
+_LIST_WARPS = {32: 4, 128: 4, 512: 8, 4096: 16}
+_MERGING_PER_SM = 8
 _LEAST_SPLIT_KEYS = 512
 
 
@@ -62,15 +62,14 @@ class HopperLaunch:
         """Returns the launch that merges split tiles, if there may be any. Until then, scratch memory stays held."""
         (q, k, v, scale, cap, factors), spec = operands, self._spec
         sizes, reach, sinks = problem.sizes, problem.reach, contiguous(problem.sinks)
-        table = partials = pages = None
+        table = partials = pages = counter = None
         if self._list is None:
             tiles = problem.q_slots(ROWS * spec.warpgroups, spec.packed_heads) * (self._heads // spec.packed_heads)
             kv_heads_in_l2 = min(self._keys_in_l2 // (problem.max_k or 1) or 1, sizes[0] * self._kv_heads)
-            section = kv_heads_in_l2 * self._group // spec.packed_heads
+            section, counter = kv_heads_in_l2 * self._group // spec.packed_heads, q.new_empty(2, dtype=torch.int64)
         else:
             pages = contiguous(problem.cache.page_table) if problem.cache and spec.page_size else None
             (table, partials), tiles, section = self._list.make(problem, target, sizes, reach), self._most_blocks, 0
-        counter = q.new_empty(2, dtype=torch.int64)
         self._launch.run(
             (min(tiles, self._most_blocks), 1, 1),
             *self._q(q),
@@ -83,18 +82,18 @@ class HopperLaunch:
         )
         if self._list is None:
             return None
-        return functools.partial(self._list.merge, table, partials, target, sinks, sizes, (counter, pages, operands))
+        return functools.partial(self._list.merge, table, partials, target, sinks, sizes, (pages, operands))
 
 
 class _List:
     def __init__(self, problem: Problem, spec: PrefillSpec, sms: int, keys_in_l2: int) -> None:
         count, self._heads = problem.sequences, problem.heads
-        size = next(size for size in _LIST_SIZES if size >= count)
-        self._sms, self._words, self._room = sms, worklist.words(count), _PARTIALS_PER_SM * sms
-        self._floats = ROWS * spec.warpgroups * (spec.dim + 2)
+        size = next(size for size in _LIST_WARPS if size >= count)
+        self._sms, self._words = sms, worklist.words(count)
+        self._floats = merge.ROOM.value * (spec.dim + 2)
         self._most_splits, self._blocks_in_l2 = problem.options.num_splits or sms, keys_in_l2 // spec.block_k
         self._head_sets = problem.heads // spec.packed_heads, problem.kv_heads
-        listing = kernel(worklist.worklist_kernel, size, spec, launch_pdl=True, num_warps=min(size // 8, 16))
+        listing = kernel(worklist.worklist_kernel, size, spec, launch_pdl=True, num_warps=_LIST_WARPS[size])
         self._list = listing[(cdiv(count, worklist.REQUESTS.value),)]
         self._merge = Launch(kernel(merge.merge_kernel, problem.v_dim, size, spec, launch_pdl=True, num_stages=1))
 
@@ -102,16 +101,16 @@ class _List:
         """The list, and room for the partial results."""
         most_splits = self._most_splits if min(reach[0], problem.max_k) >= _LEAST_SPLIT_KEYS else 1
         table = target.out.new_empty(self._words, dtype=torch.int32)
-        limits = self._sms, self._room, most_splits, self._blocks_in_l2
+        limits = self._sms, merge.ROOM.value, most_splits, self._blocks_in_l2
         self._list(table, target.tables, *sizes, *self._head_sets, *reach, *limits)
-        return table, table.new_empty(self._room * self._floats * (most_splits > 1), dtype=torch.float32)
+        return table, table.new_empty(self._floats * (most_splits > 1), dtype=torch.float32)
 
     def merge(self, table: Any, partials: Any, target: Target, sinks: Any, sizes: Any, held: Any) -> None:
         if partials.shape[0]:
             entry_step, row_step, head_step, _ = target.out.stride()
             out = rows.Strided(target.out, entry_step * (target.out.shape[0] > 1), row_step, head_step)
             arguments = table, partials, out, target.lse, sinks, target.tables, *sizes, self._heads
-            self._merge.run((self._room * merge.PROGRAMS.value, 1, 1), *arguments)
+            self._merge.run((self._sms * _MERGING_PER_SM, 1, 1), *arguments)
 
 
 def _boxed(template: Any, x: Tensor) -> tuple[Any, ...]:

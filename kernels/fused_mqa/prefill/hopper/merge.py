@@ -1,7 +1,7 @@
-"""Merges the partial results of tiles whose keys were split, always in the same order.
+"""Merges the partial results of requests whose keys were split, always in the same order.
 
-A partial result is float32: a tile's rows, their LSEs in base 2, and the factors that normalise them. Those of one
-tile have consecutive slots, and the programs of those slots share its rows.
+A request's partial rows are [split, head set, row], from its `first_partial`. They are float32, and after all the room
+for rows each has its LSE in base 2 and the factor that normalises it.
 """
 
 import triton
@@ -14,9 +14,8 @@ from fused_mqa.common.sequences import Batch, Tables
 from fused_mqa.prefill.hopper import worklist
 from fused_mqa.sm90 import pdl
 
-PROGRAMS = tl.constexpr(2)  # for each slot
-_VALUES = tl.constexpr(2048)  # of one partial result, that a program takes at a time
-_PARTS = tl.constexpr(4)
+ROOM = tl.constexpr(3 * 132 * 128)  # rows: three rounds of tiles on an H100
+_PARTS = tl.constexpr(4)  # that are loaded at a time
 
 
 @triton.jit(do_not_specialize=rows.SIZES)
@@ -26,57 +25,48 @@ def merge_kernel(
     spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """There are at most `size` requests."""
-    tile_rows: tl.constexpr = 64 * spec.warpgroups
-    step: tl.constexpr = _VALUES // spec.dim
-    slot, slot_size = tl.program_id(0) // PROGRAMS, tile_rows * (spec.dim + 2)
+    step: tl.constexpr = worklist.MERGED_VALUES // spec.dim
     # The prefill kernel has waited for the list, so that can be read while it runs.
-    has_work = slot < tl.load(table + 1)
-    if has_work:
-        request = tl.arange(0, size)
-        every = worklist.entry_of(table, count, tl.minimum(request, count - 1))
-        holds = (request < count) & (every.splits > 1) & (every.tiles > 0) & (every.first_slot <= slot)
-        sequence = tl.max(tl.where(holds, request, 0))
+    request, column = tl.arange(0, size), tl.arange(0, spec.dim)[None, :]
+    first_jobs = worklist.entry_of(table, count, tl.minimum(request, count - 1)).first_job
+    for job in range(tl.program_id(0), worklist.header_of(table).merge_jobs, tl.num_programs(0)):
+        sequence = tl.sum(((request < count) & (first_jobs <= job)).to(tl.int32)) - 1
         entry = worklist.entry_of(table, count, sequence)
         span = sequences.queries(Batch(tables, count, q_rows, k_rows), sequence)
-        tile, split = (slot - entry.first_slot) // entry.splits, (slot - entry.first_slot) % entry.splits
-        first = worklist.first_row(span.length * spec.packed_heads, tile % entry.slots, tile_rows)
-        partials += (slot - split).to(tl.int64) * slot_size
+        place, of_set = (job - entry.first_job) * step + tl.arange(0, step), span.length * spec.packed_heads
+        exists, row = place < span.length * heads, place % of_set
+        token, head = row // spec.packed_heads, place // of_set * spec.packed_heads + row % spec.packed_heads
+        pointers = rows.starts(out, span, token, head) + column
         pdl.await_previous_kernel(True)
-        for start in range(
-            (split * PROGRAMS + tl.program_id(0) % PROGRAMS) * step, tile_rows, entry.splits * PROGRAMS * step
-        ):
-            place, column = start + tl.arange(0, step), tl.arange(0, spec.dim)[None, :]
-            exists = (first + place >= 0) & (first + place < span.length * spec.packed_heads)
-            token = (first + place) // spec.packed_heads
-            head = tile // entry.slots * spec.packed_heads + (first + place) % spec.packed_heads
-            result, row_lse = _merged(partials, entry.splits, place, exists, tile_rows, spec.dim)
-            if sinks is not None:
-                kept, row_lse = add_sink(row_lse, tl.load(sinks + head, exists, other=0.0))
-                result *= kept[:, None]
-            tl.store(rows.starts(out, span, token, head) + column, result, exists[:, None] & (column < v_dim))
-            if lse is not None:
-                tl.store(
-                    lse + (span.entry.to(tl.int64) * heads + head) * q_rows + span.start + token, row_lse * LN_2, exists
-                )
-    elif tl.program_id(0) == 0:  # the next kernel waits for this one alone
+        result, row_lse = _merged(
+            partials, entry.first_partial + place, exists, span.length * heads, entry.splits, spec.dim
+        )
+        if sinks is not None:
+            kept, row_lse = add_sink(row_lse, tl.load(sinks + head, exists, other=0.0))
+            result *= kept[:, None]
+        tl.store(pointers, result, exists[:, None] & (column < v_dim))
+        if lse is not None:
+            offsets = (span.entry.to(tl.int64) * heads + head) * q_rows + span.start + token
+            tl.store(lse + offsets, row_lse * LN_2, exists)
+    if tl.program_id(0) == 0:  # the next kernel waits for this one alone
         pdl.await_previous_kernel(True)
 
 
 @triton.jit
 def _merged(
-    partials: tl.tensor, splits: tl.tensor, place: tl.tensor, exists: tl.tensor, tile_rows: tl.constexpr,
-    dim: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    partials: tl.tensor, place: tl.tensor, exists: tl.tensor, stride: tl.tensor, splits: tl.tensor, dim: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    column = tl.arange(0, dim)[None, :]
     place, exists = place[:, None], exists[:, None]
     top, total = tl.full(place.shape, -3.0e38, tl.float32), tl.zeros(place.shape, tl.float32)
-    result, column = tl.zeros([place.shape[0], dim], tl.float32), tl.arange(0, dim)[None, :]
+    result = tl.zeros([place.shape[0], dim], tl.float32)
     for first in range(0, splits, _PARTS):
         for part in tl.static_range(_PARTS):
-            at, is_there = partials + (first + part) * (tile_rows * (dim + 2)), exists & (first + part < splits)
-            part_lse = tl.load(at + tile_rows * dim + place, is_there, other=float("-inf"))
+            at, is_there = place + (first + part) * stride, exists & (first + part < splits)
+            part_lse = tl.load(partials + ROOM * dim + 2 * at, is_there, other=float("-inf"))
+            factor = tl.load(partials + ROOM * dim + 2 * at + 1, is_there, other=0.0)
             new_top = tl.maximum(top, part_lse)
             decay, weight = tl.exp2(top - new_top), tl.exp2(part_lse - new_top)
-            factor = tl.load(at + tile_rows * (dim + 1) + place, is_there, other=0.0) * weight
-            result = result * decay + tl.load(at + place * dim + column, is_there, other=0.0) * factor
+            result = result * decay + tl.load(partials + at * dim + column, is_there, other=0.0) * (factor * weight)
             top, total = new_top, total * decay + weight
     return result * tl.where(total == 0, 0.0, 1 / total), (top + tl.log2(total)).reshape(place.shape[0])

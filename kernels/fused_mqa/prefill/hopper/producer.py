@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from fused_mqa.common import sequences, unowned
 from fused_mqa.common.sequences import Batch, Span
-from fused_mqa.prefill.hopper import scheduler, tickets
+from fused_mqa.prefill.hopper import scheduler, tickets, worklist
 from fused_mqa.prefill.hopper.arguments import Rings, Sources
 from fused_mqa.prefill.hopper.scheduler import Schedule, Shape, Tile
 from fused_mqa.sm90 import boxes, pipeline, ptx
@@ -30,46 +30,43 @@ def _load_q(sources: Sources, rings: Rings, q_index: gl.tensor, tile: Tile, spec
 
 
 @gluon.jit
-def _load_pages(
-    sources: Sources,
-    rings: Rings,
-    kv_index: gl.tensor,
-    keys: _Keys,
-    block: gl.tensor,
-    at_edge: gl.constexpr,
-    spec: gl.constexpr,
-) -> None:
-    """Each lane looks up one piece of the block. Pages past the end, or wholly before a window, are never read."""
-    piece: gl.constexpr = sources.k.descriptor.block_type.shape[2]
+def _pieces(sources: Sources, keys: _Keys, block: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """A lane has one piece of the block: its first key, and how many to read.
+
+    None are read past the end, or in a piece that lies wholly before a window, where an engine frees its pages.
+    """
+    size: gl.constexpr = sources.k.descriptor.block_type.shape[2]
     lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-    key = block * spec.block_k + lane * piece
-    is_read, counts = lane < spec.block_k // piece, gl.full_like(key, piece)
-    if at_edge:
-        counts = gl.minimum(gl.maximum(keys.span.length - key, 0), piece)
-        if spec.window:
-            counts = gl.where(key + piece > keys.lowest, counts, 0)
-        is_read &= counts > 0
-    table, key = sources.page_table + keys.span.entry.to(gl.int64) * sources.table_step, key.to(gl.uint32)
-    pages = gl.load(table + key // spec.page_size, is_read, other=0)
-    rows = (key % spec.page_size).to(gl.int32)
-    buffer, full = pipeline.claim(rings.k, kv_index)
-    boxes.load_pieces(sources.k, pages, rows, counts if at_edge else None, keys.head, buffer, full)
-    buffer, full = pipeline.claim(rings.v, kv_index)
-    boxes.load_pieces(sources.v, pages, rows, counts if at_edge else None, keys.head, buffer, full)
+    key = block * spec.block_k + lane * size
+    counts = gl.where(lane < spec.block_k // size, gl.minimum(gl.maximum(keys.span.length - key, 0), size), 0)
+    if spec.window:
+        counts = gl.where(key + size > keys.lowest, counts, 0)
+    return key.to(gl.uint32), counts
+
+
+@gluon.jit
+def _find_pages(sources: Sources, keys: _Keys, block: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    pages = block
+    if spec.page_size:
+        key, counts = _pieces(sources, keys, max(block, 0), spec)
+        table = sources.page_table + keys.span.entry.to(gl.int64) * sources.table_step
+        pages = gl.load(table + key // spec.page_size, counts > 0, other=0)
+    return pages
 
 
 @gluon.jit
 def _load_kv(
-    sources: Sources,
-    rings: Rings,
-    kv_index: gl.tensor,
-    keys: _Keys,
-    block: gl.tensor,
-    at_edge: gl.constexpr,
-    spec: gl.constexpr,
-) -> None:
+    sources: Sources, rings: Rings, kv_index: gl.tensor, keys: _Keys, block: gl.tensor, pages: gl.tensor,
+    at_edge: gl.constexpr, spec: gl.constexpr,
+) -> None:  # fmt: skip
+    """Only a tile's first block and its last are `at_edge`, where a piece may be cut short."""
     if spec.page_size:
-        _load_pages(sources, rings, kv_index, keys, block, at_edge, spec)
+        key, counts = _pieces(sources, keys, block, spec)
+        rows = (key % spec.page_size).to(gl.int32)
+        buffer, full = pipeline.claim(rings.k, kv_index)
+        boxes.load_pieces(sources.k, pages, rows, counts if at_edge else None, keys.head, buffer, full)
+        buffer, full = pipeline.claim(rings.v, kv_index)
+        boxes.load_pieces(sources.v, pages, rows, counts if at_edge else None, keys.head, buffer, full)
     else:
         entry, row, end = keys.span.entry, keys.span.start + block * spec.block_k, keys.span.start + keys.span.length
         if spec.fp8:  # each prepared block is an entry of its own
@@ -92,13 +89,14 @@ def produce(
     lse: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
-    """`counter` deals out the tiles after each thread block's first."""
-    tiles = schedule.tiles
     if spec.listed:
         ptx.follow_previous_kernel()
-        tiles = ptx.uniform(gl.load(schedule.worklist))
-    tickets.open_counter(counter, tiles)
-    index = gl.program_id(0)
+        header = worklist.header_of(schedule.worklist)
+        tiles, front_blocks = ptx.uniform(header.tiles), ptx.uniform(header.front_blocks)
+        index = tickets.first_listed(tiles, front_blocks)
+    else:
+        tiles, index = schedule.tiles, gl.program_id(0)
+        tickets.open_counter(counter, tiles)
     q_index = gl.to_tensor(0).to(gl.uint32)
     kv_index = q_index
     while index < tiles:
@@ -107,21 +105,31 @@ def produce(
         diagonal = scheduler.token_of(tile.row, spec) + tile.k_len - tile.q_len
         keys = _Keys(span, tile.head // shape.group, sequences.lowest_key(diagonal, shape.left, spec.chunk))
         exists = tile.row + 64 * spec.warpgroups > 0
+        # Pages are looked up a block ahead.
+        pages, ahead = _find_pages(sources, keys, stop - 1, spec), _find_pages(sources, keys, stop - 2, spec)
         if exists:
             scheduler.post(rings.mailbox, q_index, tile)
             # The first K and V go before Q, whose buffers are free only once the previous tile is nearly done.
-            _load_kv(sources, rings, kv_index, keys, stop - 1, True, spec)
+            _load_kv(sources, rings, kv_index, keys, stop - 1, pages, True, spec)
             _load_q(sources, rings, q_index, tile, spec)
             q_index, kv_index = q_index + 1, kv_index + 1
             for block in range(stop - 2, first, -1):
-                _load_kv(sources, rings, kv_index, keys, block, False, spec)
+                pages, ahead = ahead, _find_pages(sources, keys, block - 1, spec)
+                _load_kv(sources, rings, kv_index, keys, block, pages, False, spec)
                 kv_index += 1
         # The ticket arrives while the last block waits for its slot.
-        ticket = tickets.take(counter, tiles, index < gl.num_programs(0))
+        if spec.listed:
+            ticket = tickets.take_listed(schedule.worklist, front_blocks)
+        else:
+            ticket = tickets.take(counter, tiles, index < gl.num_programs(0))
         if exists & (first < stop - 1):
-            _load_kv(sources, rings, kv_index, keys, first, True, spec)
+            _load_kv(sources, rings, kv_index, keys, first, ahead, True, spec)
             kv_index += 1
-        index = tickets.redeem(counter, tiles, ticket)
+        index = (
+            tickets.redeem_listed(tiles, front_blocks, ticket)
+            if spec.listed
+            else tickets.redeem(counter, tiles, ticket)
+        )
     zero = index * 0
     scheduler.post(rings.mailbox, q_index, Tile(zero - 1, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero))
     if out_rows is not None:  # beside the consumers' last tile

@@ -49,9 +49,9 @@ class Tile(NamedTuple):
     k_scales: gl.tensor
     """In FP8, the index of the first block's scale."""
     first: gl.tensor
-    """These are sent only with a worklist: the blocks to load, and the slot of a partial result or -1."""
+    """These are sent only with a worklist: the blocks to load, and where its head set's partial rows start, or -1."""
     stop: gl.tensor
-    slot: gl.tensor
+    partial: gl.tensor
 
 
 @gluon.jit
@@ -78,7 +78,7 @@ def locate(index: gl.tensor, batch: Batch, shape: Shape, schedule: Schedule, spe
         slots = sequences.first_slot(cu_q, batch.q_rows, sequence + 1, size, per_token) - first
         head_set, from_end = _in_sections(index - first * head_sets, slots, head_sets, schedule.section)
     q, k = sequences.queries(batch, sequence), sequences.keys(batch, sequence)
-    row, head, k_scales = worklist.first_row(q.length * per_token, from_end, size), head_set * per_token, zero
+    row, head, k_scales = (q.length * per_token + 63) // 64 * 64 - (from_end + 1) * size, head_set * per_token, zero
     if spec.fp8:
         k = Span(sequences.first_slot(batch.tables.cu_k, batch.k_rows, sequence, spec.block_k), k.start, k.length)
         k_scales = head // shape.group * schedule.k_slots + k.entry
@@ -90,10 +90,9 @@ def locate(index: gl.tensor, batch: Batch, shape: Shape, schedule: Schedule, spe
         first, stop = first + split * share, min(first + (split + 1) * share, stop)
         if first >= stop:  # a split with no block of its own gets the first, with every key hidden
             first, stop, k = zero, zero + 1, Span(k.entry, k.start, zero)
-        slot = gl.where(
-            entry.splits > 1, entry.first_slot + (head_set * entry.slots + from_end) * entry.splits + split, -1
-        )
-        tile = Tile(kv_head, head, row, q.entry, q.start, q.length, k.length, k_scales, first, stop, slot)
+        partial = entry.first_partial + (split * head_sets + head_set) * q.length * per_token
+        partial = gl.where(entry.splits > 1, partial, -1)
+        tile = Tile(kv_head, head, row, q.entry, q.start, q.length, k.length, k_scales, first, stop, partial)
     return tile, k
 
 

@@ -1,8 +1,9 @@
-"""The counter that deals out tiles: two int64s of fresh memory, which need no launch of their own to be zeroed.
+"""The counter that deals out tiles, after each thread block's first.
 
-The first thread block zeroes the count and stamps the other word. The others wait for the stamp, and whoever takes the
-last ticket wipes it, so that memory which is used again never shows a stale one. Where every tile has a thread
-block of its own, the counter is not touched.
+A `worklist` brings its own, with a half for each end. Otherwise it is two int64s of fresh memory, which need no launch
+of their own to be zeroed. The first thread block zeroes the count and stamps the other word. The others wait for the
+stamp, and whoever takes the last ticket wipes it, so that memory which is used again never shows a stale one. Where
+every tile has a thread block of its own, that counter is not touched.
 """
 
 from triton.experimental import gluon
@@ -38,3 +39,24 @@ def redeem(counter: gl.tensor, tiles: gl.tensor, ticket: gl.tensor) -> gl.tensor
     if ticket == tiles - 1:
         gl.store(counter, 0)
     return gl.num_programs(0) + ticket
+
+
+@gluon.jit
+def first_listed(tiles: gl.tensor, front_blocks: gl.tensor) -> gl.tensor:
+    block = gl.program_id(0)
+    return gl.where(block < front_blocks, block, tiles - 1 - (block - front_blocks))
+
+
+@gluon.jit
+def take_listed(worklist: gl.tensor, front_blocks: gl.tensor) -> gl.tensor:
+    return ptx.take_wide_ticket(
+        worklist, gl.to_tensor(1).to(gl.int64) << gl.where(gl.program_id(0) < front_blocks, 0, 32)
+    )
+
+
+@gluon.jit
+def redeem_listed(tiles: gl.tensor, front_blocks: gl.tensor, ticket: gl.tensor) -> gl.tensor:
+    from_front = front_blocks + ptx.uniform(ticket.to(gl.int32))
+    from_back = gl.num_programs(0) - front_blocks + ptx.uniform((ticket >> 32).to(gl.int32))
+    index = gl.where(gl.program_id(0) < front_blocks, from_front, tiles - 1 - from_back)
+    return gl.where(from_front + from_back < tiles, index, tiles)

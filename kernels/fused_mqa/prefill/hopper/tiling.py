@@ -17,7 +17,7 @@ ROWS = 64  # one wgmma has 64 rows, so this is a warpgroup's share of a tile
 LEAST_PIECE = 8  # the keys of a page that TMA copies at a time, at least: the swizzle repeats after so many
 _BARRIER_BYTES = 2048
 _MAX_STAGES = 8
-_SHORT_KEYS = _SHORT_QUERIES = 1024
+_SHORT_KEYS = 1024
 
 
 class PrefillShape(NamedTuple):
@@ -34,8 +34,11 @@ class PrefillShape(NamedTuple):
     softcap: bool
     listed: bool
     page_size: int
+    is_narrow: bool
+    """Whether a window leaves most of two whole blocks unseen."""
     is_small: bool
     is_short: bool
+    """Whether a request may have too few tokens to fill a tile without all its heads."""
 
     @property
     def tile_dim(self) -> int:
@@ -114,8 +117,11 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
         is_small = problem.max_q * group <= ROWS or (is_small and problem.max_k <= _SHORT_KEYS)
     numbers = q.dtype != torch.float16, options.fp8, options.fp8 and _rotates_q(problem)
     mask = problem.has_left_edge, options.attention_chunk, options.softcap > 0
-    is_short = listed or (group & (group - 1) > 0 and problem.max_q <= _SHORT_QUERIES)
-    shape = PrefillShape(head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, is_small, is_short)
+    may_be_short = problem.max_q < 2 * ROWS or (listed and not problem.is_even)
+    is_short, is_narrow = may_be_short and group & (group - 1) > 0, listed and 0 <= options.window_size[0] < 2 * ROWS
+    shape = PrefillShape(
+        head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, is_narrow, is_small, is_short
+    )
     return _configure(shape, wanted, gpu.shared_bytes)
 
 
@@ -123,7 +129,7 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
 def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> Tiles:
     wanted = given or KernelConfig()
     warpgroups = _warpgroups(shape, wanted)
-    block_k = wanted.block_k or (64 if shape.tile_dim == 256 and not shape.fp8 else 128)
+    block_k = wanted.block_k or (64 if (shape.tile_dim == 256 or shape.is_narrow) and not shape.fp8 else 128)
     if shape.fp8 and block_k != codes.BLOCK:
         raise UnsupportedError(f"block_k={block_k}: FP8 keys are scaled and stored in blocks of {codes.BLOCK}")
     if block_k not in (32, 64, 128):
@@ -136,6 +142,7 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         raise UnsupportedError("pingpong=True needs two or more warpgroups to take turns")
     if shape.listed and wanted.persistent is False:
         raise UnsupportedError("persistent=False: only the device knows how many tiles these requests have")
+    packed_heads = _packed_heads(shape, wanted.pack_gqa)
     config = KernelConfig(
         block_q=ROWS * warpgroups,
         block_k=block_k,
@@ -143,10 +150,10 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         num_warpgroups=warpgroups,
         pingpong=warpgroups > 1 and wanted.pingpong is not False,
         persistent=wanted.persistent is not False,
-        pack_gqa=shape.group > 1 and wanted.pack_gqa is not False,
+        pack_gqa=packed_heads > 1,
         path="hopper",
     )
-    spec = _spec(shape, config)
+    spec = _spec(shape, config, packed_heads)
     if spec.shared_bytes() > budget:
         raise UnsupportedError(
             f"block_q={config.block_q}, block_k={block_k} and prefetch={config.prefetch} need "
@@ -154,7 +161,7 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         )
     fitting = spec.stages + (budget - spec.shared_bytes()) // spec.stage_bytes()
     config = replace(config, prefetch=wanted.prefetch or min(fitting, _MAX_STAGES))
-    return Tiles(config, _spec(shape, config))
+    return Tiles(config, _spec(shape, config, packed_heads))
 
 
 def _warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
@@ -179,17 +186,18 @@ def _best_warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
     return 3 if shape.tile_dim == 64 and not shape.fp8 and not shape.listed else 2
 
 
-def _packed_heads(shape: PrefillShape) -> int:
-    """A part of the group that divides a warpgroup's rows is enough, unless it leaves short requests more tiles."""
+def _packed_heads(shape: PrefillShape, pack_gqa: bool | None) -> int:
+    """Gathering rows costs a microsecond a tile, so long requests pack only a part of the group that divides 64."""
     part = math.gcd(shape.group, ROWS)
-    return shape.group if part == 1 or (part < 16 and shape.is_short) else part
+    if pack_gqa is False:
+        return 1
+    return shape.group if (part == 1 and pack_gqa) or (part < 16 and shape.is_short) else part
 
 
-def _spec(shape: PrefillShape, config: KernelConfig) -> PrefillSpec:
+def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int) -> PrefillSpec:
     assert config.num_warpgroups and config.block_k and config.prefetch
     # Scores, P and the output at once take more registers than three warpgroups have, or FP8's widest heads leave.
     roomy = config.num_warpgroups < 3 and not (shape.fp8 and shape.tile_dim == 256)
-    packed_heads = _packed_heads(shape) if config.pack_gqa else 1
     gathers = ROWS % packed_heads > 0
     return PrefillSpec(
         warpgroups=config.num_warpgroups,
