@@ -46,12 +46,25 @@ def decode_with_lengths(memory: Tensor, length: int) -> Arguments:
     return decode(memory, 1024)[0], {"cache_seqlens": lengths}
 
 
+def step(memory: Tensor, length: int) -> Arguments:
+    """A chunk and three single tokens over pages of 16."""
+    as_ints = partial(torch.tensor, dtype=torch.int32, device=memory.device)
+    k, v = (x.view(-1, 16, 1, HEAD_DIM) for x in memory[1:])
+    return (tokens(memory[0], length // 2 + 3, 8)[0], k, v), {
+        "cu_seqlens_q": as_ints([0, 1, 2, 3, length // 2 + 3]),
+        "max_seqlen_q": length // 2,
+        "cache_seqlens": as_ints([600, 700, 800, length]),
+        "page_table": as_ints(range(4 * 64)).view(4, 64),
+    }
+
+
 # The arguments at a length, our function, and FA3's.
 CASES = {
     "prefill": (prefill, fused_mqa.attention, "flash_attn_func"),
     "packed prefill": (packed, fused_mqa.attention_varlen, "flash_attn_varlen_func"),
     "decode": (decode, fused_mqa.fused_mqa_kernel, "flash_attn_with_kvcache"),
     "decode, cache_seqlens": (decode_with_lengths, fused_mqa.fused_mqa_kernel, "flash_attn_with_kvcache"),
+    "step": (step, fused_mqa.fused_mqa_kernel, "flash_attn_with_kvcache"),
 }
 
 
@@ -60,8 +73,12 @@ def with_metadata(fa3: Any, arguments: Arguments) -> Arguments:
     (q, k, *_), keywords = arguments
     if "cache_seqlens" not in keywords:
         return arguments
-    sizes = 1, 1, k.shape[1], q.shape[2], 1, HEAD_DIM
-    metadata = fa3.get_scheduler_metadata(*sizes, keywords["cache_seqlens"], q.dtype, causal=True)
+    lengths, capacity, paging = keywords["cache_seqlens"], k.shape[1], {}
+    if "page_table" in keywords:
+        capacity *= keywords["page_table"].shape[1]
+        paging = {"cu_seqlens_q": keywords["cu_seqlens_q"], "page_size": k.shape[1]}
+    sizes = len(lengths), keywords.get("max_seqlen_q", 1), capacity, q.shape[-2], 1, HEAD_DIM
+    metadata = fa3.get_scheduler_metadata(*sizes, lengths, q.dtype, causal=True, **paging)
     return arguments[0], keywords | {"scheduler_metadata": metadata}
 
 

@@ -8,7 +8,8 @@ The host knows only bounds, so it decides which kernels to launch. Each request 
 | A long chunk, if a copy pays and has room     | `copied`: the prefill kernel, over `staging`'s copy      |
 | Anything else                                 | `in_place`: the prefill kernel, over the cache           |
 
-Each of them is right for any length, so bounds that are wrong cost only time.
+Beside chunks, the Hopper prefill kernel also takes the requests of a few rows, unless their keys are few too.
+Each kernel is right for any length, so bounds that are wrong cost only time.
 """
 
 from collections.abc import Hashable
