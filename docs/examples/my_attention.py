@@ -44,6 +44,8 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, num_
         raise NotImplementedError("queries and keys must be equally long")
     if dim not in (16, 32, 64, 128):
         raise NotImplementedError("head_dim must be a power of two from 16 to 128")
+    if v.shape != k.shape:
+        raise NotImplementedError("keys and values must be equally wide")
     out = torch.empty_like(q)
     grid = (triton.cdiv(length, BLOCK), batch * heads)
     _attend[grid](q, k, v, out, length, heads // k.shape[1], dim**-0.5, causal, dim, BLOCK, num_warps=num_warps)

@@ -14,7 +14,7 @@ class Operation:
     mixed: bool = False  # the queries are packed, and each sequence has its own number of them and its own pages
     gradients: bool = False  # the timed call is the backward pass
     served: bool = False  # a whole model's requests go through an engine, and the time is that of them all
-    products: int = 2  # of matrices, for each pair of a query and a key
+    products: tuple[int, int] = (1, 1)  # of matrices for each pair of a query and a key: K's width, and V's
     plot: str | None = None  # the name of its throughput plot
 
     @property
@@ -37,7 +37,7 @@ OPS = {
         Operation("prefill", "compute", plot="tflops"),
         Operation("decode", "memory", cached=True, plot="bandwidth"),
         Operation("step", "compute", cached=True, mixed=True, plot="steps"),
-        Operation("backward", "compute", gradients=True, products=5, plot="backward"),
+        Operation("backward", "compute", gradients=True, products=(3, 2), plot="backward"),
         Operation("model", None),
         Operation("serve", None, served=True),
     )

@@ -58,7 +58,7 @@ class Oracle:
     """The right answer for the values that `inputs` hold now, which they must hold again whenever it is asked."""
 
     def __init__(self, inputs: Inputs, every_row: bool = True) -> None:
-        self._inputs = inputs
+        self._inputs, self._like = inputs, inputs.like_out
         self._starts = np.array([start.q for start in inputs.starts])
         samples = sample_rows(inputs.lengths)
         rows = np.concatenate([self._starts[sample.sequence] + sample.rows for sample in samples])
@@ -77,7 +77,7 @@ class Oracle:
         return None if sequence(0) is None else Rounded(sequence, self._attend_rows(sequence, self._rows))
 
     def check(self, out: Any, standard: Standard) -> Accuracy:
-        if fault := malformed(out, self._inputs.q):
+        if fault := malformed(out, self._like):
             return Accuracy({}, fault)
         rows = out.reshape(-1, *out.shape[-2:])
         ours = rows[self._rows].double()
@@ -100,7 +100,7 @@ class Oracle:
     def screen(self, outs: Sequence[Any], standard: Standard) -> str | None:
         """The first fault in many outputs. Those that agree with the witness take a single pass together."""
         assert self._witness is not None
-        if fault := next(filter(None, (misshapen(out, self._inputs.q) for out in outs)), None):
+        if fault := next(filter(None, (misshapen(out, self._like) for out in outs)), None):
             return fault
         for stack in stacks(outs):
             rows = stack.reshape(len(stack), *self._witness.shape)

@@ -55,7 +55,7 @@ class Bounds:
         joined = {name: [torch.cat(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
         self._exact_lse, pytorch_lse = joined.pop("lse")
         self._pytorch_lse = lse_errors(pytorch_lse, self._exact_lse)
-        likes = {"output": inputs.q, **{f"gradient of {name}": x for name, x in inputs.leaves.items()}}
+        likes = {"output": inputs.like_out, **{f"gradient of {name}": x for name, x in inputs.leaves.items()}}
         if _SINKS in joined:  # to which every sequence adds
             exact, theirs, terms = joined[_SINKS]
             joined[_SINKS] = [exact.sum(0, True), theirs.sum(0, True), terms.square().sum(0, True).sqrt()]

@@ -27,6 +27,8 @@ _MIX = [(1, 200), (130, 300), (1, 17), (5, 70)]  # single tokens, a chunk and a 
 _STEP_PAGE_SIZES = (1, 7, 16, 24, 48, 64, 256)
 _HEAD_DIMS = (64, 96, 128, 256)
 _FULL_HEAD_DIMS = (*_HEAD_DIMS, 8, 32, 72, 136)
+_NARROW_VALUES = ((128, 64), (192, 128))  # the widths of K and V
+_FULL_NARROW_VALUES = (*_NARROW_VALUES, (72, 24), (256, 128), (192, 160))
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class EdgeCase:
     attention_chunk: int = 0
     kv_dtype: Literal["e4m3"] | None = None
     kv_layout: KvLayout = "separate"
+    head_dim_v: int | None = None
+    latent: bool = False
     spare_rows: int = 0  # of a step's q, which belong to no request
     next_lengths: tuple[Lengths, ...] = ()  # of the step that follows in the same tensors
 
@@ -69,9 +73,10 @@ class EdgeCase:
     def case_id(self) -> str:
         """Such as `prefill/window/q=130,kv=130,heads=4:2,dim=128,fp16,causal,window=16,left-edge`."""
         q, kv = ("+".join(map(format_length, side[:_MOST_SPELT])) for side in zip(*self.lengths, strict=True))
-        words = [f"q={q}", f"kv={kv}", f"heads={self.heads}:{self.kv_heads}", f"dim={self.head_dim}", self.dtype]
+        widths = f"{self.head_dim}:{self.head_dim_v}" if self.head_dim_v else self.head_dim
+        words = [f"q={q}", f"kv={kv}", f"heads={self.heads}:{self.kv_heads}", f"dim={widths}", self.dtype]
         words += [f"batch={len(self.lengths)}"] * (len(self.lengths) > _MOST_SPELT)
-        words += ["causal"] * self.causal + ["sinks"] * self.sinks
+        words += ["causal"] * self.causal + ["sinks"] * self.sinks + ["latent"] * self.latent
         words += ["then-q=" + "+".join(str(q) for q, _ in self.next_lengths)] if self.next_lengths else []
         keys = ("window", "attention_chunk", "softcap", "softmax_scale", "page_size", "spare_slots", "spare_rows")
         for key in (*keys, "kv_dtype", "kv_layout", "layout"):
@@ -105,6 +110,7 @@ def edge_cases(
     families = [maker.tile_edges(), maker.shapes(other_widths), maker.masks(), maker.values(), maker.manners(on_gpu)]
     families += [maker.sinks(), maker.chunks(), maker.caches() if maker.cached else maker.packed(), maker.long(on_gpu)]
     families += [maker.steps(on_gpu)] if maker.mixed else []
+    families += [maker.narrow_values()] if other_widths else []
     kinds = defaultdict(list)
     for case in dict.fromkeys(chain(*families)):
         kinds[case.kind].append(case)
@@ -147,6 +153,12 @@ class _Maker:
             yield from self._cases(
                 "strides", [[17] * 2, [128] * 2, _MIX if self.mixed else [130] * 2], ["normal"], layout=layout
             )
+
+    def narrow_values(self) -> Iterator[EdgeCase]:
+        for head_dim, head_dim_v in _FULL_NARROW_VALUES if self._full else _NARROW_VALUES:
+            keys: dict[str, Any] = {"head_dim": head_dim, "head_dim_v": head_dim_v}
+            yield from self._cases("narrow values", [33, _MIX if self.mixed else [256, 70]], ["normal"], **keys)
+            yield from self._cases("narrow values", [self._chunk(130)], ["any-key"], layout="sliced", **keys)
 
     def masks(self) -> Iterator[EdgeCase]:
         without_keys = [(2, 1), (5, 2)] if self.cached else [(2, 1), (70, 3), (256, 128), (300, 70)]

@@ -23,7 +23,7 @@ from torch.nn.functional import normalize, pad
 
 from fabench.check.cases import EdgeCase
 from fabench.inputs.generate import DTYPES
-from fabench.inputs.layout import QKV, Inputs, lay_out
+from fabench.inputs.layout import QKV, Inputs, latent_values, lay_out
 from fabench.inputs.work import visible_keys
 
 _LEAD = 24.0  # of the picked key's logit over the usual one
@@ -48,6 +48,8 @@ def edge_inputs(edge: EdgeCase, seed: int, device: torch.device) -> Inputs:
     q, k, v = (x.to(device, DTYPES[edge.dtype]) for x in (q, k, v))
     inputs = replace(lay_out(case, q, k, v, list(edge.lengths)), softmax_scale=edge.softmax_scale)
     q, k, v = (_strided(x, edge.layout) for x in inputs.qkv)
+    if case.latent:
+        v = latent_values(case, k)
     if edge.spare_rows:
         spare_rows = torch.randn(edge.spare_rows, *q.shape[1:], generator=generator).to(q)
         q = torch.cat([q, spare_rows if edge.next_lengths else spare_rows * torch.nan])
@@ -63,6 +65,7 @@ def _values(edge: EdgeCase, generator: torch.Generator) -> QKV:
     case = edge.case
     q = torch.randn(case.batch, case.q_len, case.heads, case.head_dim, generator=generator)
     k, v = torch.randn(2, case.batch, case.kv_len, case.kv_heads, case.head_dim, generator=generator)
+    v = v[..., : case.v_dim].contiguous()
     unit = math.sqrt(case.head_dim)  # the score of a logit of 1
     if edge.pattern == "large-values":
         return q, k, (v + 4) * _LARGE_VALUE[edge.dtype]

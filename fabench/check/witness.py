@@ -19,7 +19,7 @@ _LONG = 1024  # queries; below that the reference is as quick
 
 def witness(inputs: Inputs, sequence: Callable[[int], QKV | None]) -> Tensor:
     """Attention over each `sequence`, as `[tokens, heads, dim]` in the case's dtype."""
-    out = inputs.q.new_empty(inputs.starts[-1].q, *inputs.q.shape[-2:])
+    out = inputs.q.new_empty(inputs.starts[-1].q, *inputs.out_shape[-2:])
     for index, rows in enumerate(out.split([lengths.q for lengths in inputs.lengths])):
         operands = sequence(index)
         assert operands is not None

@@ -159,6 +159,7 @@ class Fa3(Fa3Build):
         # The call takes the cache's capacity for its longest length, and the two must plan alike.
         capacity = operands.k.shape[1] * (operands.layout["page_table"].shape[1] if case.page_size else 1)
         given = {key: value for key, value in operands.keywords.items() if key in ("cu_seqlens_q", "attention_chunk")}
+        given |= {"headdim_v": case.v_dim} if case.head_dim_v else {}
         return self._fa3.get_scheduler_metadata(
             *(case.batch, case.q_len, capacity, case.heads, case.kv_heads, case.head_dim),
             cache_seqlens=operands.layout["cache_seqlens"],
@@ -199,7 +200,7 @@ def varlen_splits(case: Case, sm_count: int) -> list[int]:
     rows = [each.q for each in lengths if each.q]
     tiles = sum(math.ceil(q * group / _TILE) * math.ceil(kv / _TILE) for q, kv in zip(rows, keys, strict=True))
     shares = math.ceil(max(keys) / _TILE) * sm_count / max(1, tiles * case.kv_heads)
-    most = min(_MAX_SPLITS, max(keys) // _TILE, _MAX_PARTIAL_BYTES // (4 * sum(rows) * case.heads * case.head_dim))
+    most = min(_MAX_SPLITS, max(keys) // _TILE, _MAX_PARTIAL_BYTES // (4 * sum(rows) * case.heads * case.v_dim))
     counts = {min(most, math.ceil(shares * factor)) for factor in (0.5, 1, 2)}
     return sorted(count for count in counts if count > 1)
 

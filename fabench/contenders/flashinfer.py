@@ -19,6 +19,7 @@ from fabench.suite import Case, KernelSpec
 
 _WORKSPACE_BYTES = 2**29
 _HEAD_DIMS = (64, 128, 256)
+_UNEQUAL_WIDTHS = (192, 128)  # of K and V, in prefill
 _MOST_ROWS_WITHOUT_TENSOR_CORES = 2
 
 
@@ -44,12 +45,14 @@ class FlashInfer(Contender):
 
     def prepare(self, inputs: Inputs) -> Inputs:
         case, lengths = inputs.case, inputs.lengths
+        is_unequal = (case.head_dim, case.v_dim) == _UNEQUAL_WIDTHS and not case.operation.cached
         lacks = {
             "a backward pass": case.operation.gradients,
             "sinks": case.sinks,
             "attention_chunk": case.attention_chunk,
             "a window on both sides": case.window is not None and not case.causal,
-            f"a head_dim of {case.head_dim}": case.head_dim not in _HEAD_DIMS,
+            f"a head_dim of {case.head_dim}": case.head_dim not in _HEAD_DIMS and not is_unequal,
+            f"a head_dim_v of {case.v_dim}": case.head_dim_v and not is_unequal,
             "an e4m3 cache with a scale for each sequence": case.kv_dtype and case.kv_layout != "interleaved",
             "an empty sequence, or a row that sees no key": any(
                 not (q and kv) or (case.causal and q > kv) for q, kv in lengths
@@ -72,12 +75,12 @@ class FlashInfer(Contender):
         return [{"backend": backend} for backend in backends]
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
-        call, shape = self._call(operands, settings), operands.q.shape
+        call, shape = self._call(operands, settings), operands.out_shape
         return (lambda: call()[0].view(shape)) if settings["backend"] == "persistent" else lambda: call().view(shape)
 
     def bind_with_lse(self, operands: Inputs, settings: Settings) -> Call:
         asking = {} if settings["backend"] == "persistent" else {"return_lse": True}
-        call, shape = self._call(operands, settings, **asking), operands.q.shape
+        call, shape = self._call(operands, settings, **asking), operands.out_shape
 
         def both() -> tuple[Tensor, Tensor]:
             out, base_2 = call()
@@ -110,7 +113,8 @@ class FlashInfer(Contender):
         def call() -> Any:
             rows = q.flatten(0, -3)
             cache = [(k, v)] if is_cached else [k.flatten(0, -3), v.flatten(0, -3)]
-            return run(rows, *cache, out=rows.new_empty(rows.shape), **keywords)  # or it would clear one first
+            out = rows.new_empty(*rows.shape[:2], v.shape[-1])  # or it would clear one first
+            return run(rows, *cache, out=out, **keywords)
 
         return call
 
@@ -127,7 +131,9 @@ class FlashInfer(Contender):
         case = operands.case
         wrapper = self._flashinfer.BatchPrefillWithRaggedKVCacheWrapper(self._workspace, "NHD", backend=backend)
         offsets = map(_on_host, zip(*operands.starts, strict=True))
-        plan = partial(wrapper.plan, *offsets, case.heads, case.kv_heads, case.head_dim, **_scores(operands))
+        plan = partial(
+            wrapper.plan, *offsets, case.heads, case.kv_heads, case.head_dim, case.v_dim, **_scores(operands)
+        )
         return _Planned(partial(plan, causal=case.causal, window_left=case.window_size[0]), wrapper.run)
 
     def _paged(self, operands: Inputs, backend: str) -> _Planned:

@@ -37,7 +37,7 @@ class Flex(Contender):
         case = inputs.case
         if case.page_size or case.kv_dtype:
             raise Unsupported("flex_attention takes neither pages nor an e4m3 cache")
-        if case.head_dim < _LEAST_HEAD_DIM:
+        if min(case.head_dim, case.v_dim) < _LEAST_HEAD_DIM:
             raise Unsupported(f"flex_attention needs a head_dim of at least {_LEAST_HEAD_DIM}")
         if self.device.type == "cpu" and (case.operation.gradients or case.sinks):
             raise Unsupported("on a CPU, flex_attention has no backward pass, and no LSE to apply sinks with")
@@ -67,7 +67,7 @@ class Flex(Contender):
 
         def call() -> tuple[Tensor, Tensor | None]:
             out, lse = self._attend(*qkv, *scores, with_lse)
-            return out.transpose(1, 2).view(operands.q.shape), lse[0] if with_lse and is_packed(case) else lse
+            return out.transpose(1, 2).view(operands.out_shape), lse[0] if with_lse and is_packed(case) else lse
 
         return call
 

@@ -115,6 +115,8 @@ class Fa2(_OneBackend):
             return super().bind(operands, settings)
         if case.attention_chunk:
             raise Unsupported("FlashAttention-2 has no attention_chunk")
+        if case.head_dim_v:
+            raise Unsupported("FlashAttention-2 has one width for K and V")
         q, k, v = operands.qkv
         shape = q.shape
         starts = [operands.layout.get("cu_seqlens_q"), operands.layout.get("cu_seqlens_k")]
@@ -149,7 +151,7 @@ class _Attention:
         self._backend = backend
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        shape = q.shape
+        shape = *q.shape[:-1], v.shape[-1]
         q = q.unflatten(2, (-1, self._fold)).transpose(1, 2).flatten(2, 3) if self._fold > 1 else q.transpose(1, 2)
         k, v = k.transpose(1, 2), v.transpose(1, 2)
         with nullcontext() if self._backend is None else sdpa_kernel(self._backend):

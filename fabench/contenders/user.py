@@ -85,10 +85,9 @@ class UserKernel(Contender):
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:
         """`prepare` may pack several values into a byte, or hand over an 8-bit cache in an object of its own."""
         q, k, v = super().element_bytes(operands)
-        width = operands.case.head_dim
         k, v = (
             size / 2 if size == 1 and 2 * x.shape[-1] == width else size
-            for size, x in ((k, operands.k), (v, operands.v))
+            for size, x, width in ((k, operands.k, operands.case.head_dim), (v, operands.v, operands.case.v_dim))
         )
         if self._prepare and self.spec.precision == "fp8" and operands.case.operation.cached:
             return q, min(k, 1), min(v, 1)

@@ -71,14 +71,14 @@ class VllmFa3(Fa3Build):
         attend, q = self._function(operands, settings), operands.q
         if q.ndim == 3:
             return partial(attend, q, operands.k, operands.v)
-        return lambda: attend(q.flatten(0, 1), operands.k, operands.v).view(q.shape)
+        return lambda: attend(q.flatten(0, 1), operands.k, operands.v).view(operands.out_shape)
 
     def bind_with_lse(self, operands: Inputs, settings: Settings) -> Call:
         attend, q = self._function(operands, settings), operands.q
 
         def call() -> tuple[Tensor, Tensor]:
             out, lse = attend(q.flatten(0, -3), operands.k, operands.v, return_softmax_lse=True)
-            return out.view(q.shape), lse.T.unflatten(0, q.shape[:-2]).mT
+            return out.view(operands.out_shape), lse.T.unflatten(0, q.shape[:-2]).mT
 
         return call
 
@@ -113,6 +113,7 @@ class VllmFa3(Fa3Build):
             *(case.batch, case.q_len, case.kv_len, case.heads, case.kv_heads, case.head_dim),
             cache_seqlens=keywords["seqused_k"],
             qkv_dtype=operands.q.dtype,
+            headdim_v=case.v_dim,
             cu_seqlens_q=keywords["cu_seqlens_q"],
             page_size=case.page_size,
             causal=case.causal,

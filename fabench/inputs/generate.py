@@ -46,8 +46,13 @@ def _chunks(x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _shapes(case: Case) -> dict[str, tuple[int, int, int, int]]:
-    kv = (case.batch, case.kv_len, case.kv_heads, case.head_dim)
-    return {"q": (case.batch, case.q_len, case.heads, case.head_dim), "k": kv, "v": kv}
+    return {"q": (case.batch, case.q_len, case.heads, case.head_dim)} | _kv_shapes(case, case.batch, case.kv_len)
+
+
+def _kv_shapes(case: Case, entries: int, rows: int) -> dict[str, tuple[int, int, int, int]]:
+    """A latent V has no values of its own."""
+    widths = {"k": case.head_dim, "v": 0 if case.latent else case.v_dim}
+    return {name: (entries, rows, case.kv_heads, width) for name, width in widths.items()}
 
 
 def _draw_step(case: Case, device: torch.device) -> Inputs:
@@ -55,8 +60,8 @@ def _draw_step(case: Case, device: torch.device) -> Inputs:
     assert case.page_size is not None
     lengths = sequence_lengths(case)
     pages = [math.ceil(each.kv / case.page_size) for each in lengths]
-    pool = (sum(pages) + 1, case.page_size, case.kv_heads, case.head_dim)
-    shapes = {"q": (sum(each.q for each in lengths), case.heads, case.head_dim), "k": pool, "v": pool}
+    pools = _kv_shapes(case, sum(pages) + 1, case.page_size)
+    shapes = {"q": (sum(each.q for each in lengths), case.heads, case.head_dim), **pools}
     return lay_out_pages(case, lengths, *_draw(case, shapes, [0, *accumulate(pages[:-1])], device), pages)
 
 
@@ -85,16 +90,17 @@ def _add_sink(q: Tensor, k: Tensor, firsts: list[int], kv_len: int) -> None:
 
 
 def _load(case: Case, path: Path, device: torch.device) -> QKV:
+    names = "qk" if case.latent else "qkv"
     try:
         with safe_open(path, framework="pt") as file:
-            if missing := sorted(set("qkv") - set(file.keys())):
+            if missing := sorted(set(names) - set(file.keys())):
                 raise Unsupported(f"{case.input_file} has no tensor named {' or '.join(missing)}")
-            stored = [file.get_tensor(name) for name in "qkv"]
+            stored = [file.get_tensor(name) for name in names]
     except (OSError, SafetensorError) as error:
         cause = str(error) if path.exists() else "no such file beside the suite; `fabench capture` writes one"
         raise Unavailable(f"cannot read {case.input_file}: {cause}") from None
-    q, k, v = (_cut(case, name, x).to(device) for name, x in zip("qkv", stored, strict=True))
-    return q, k, v
+    q, k, *v = (_cut(case, name, x).to(device) for name, x in zip(names, stored, strict=True))
+    return q, k, v[0] if v else k[..., :0]
 
 
 def _cut(case: Case, name: str, x: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class Inputs:
     """q, k and v are `[batch, seq, heads, dim]`, with two exceptions.
 
     A packed batch and a step's queries are `[tokens, heads, dim]`, and a paged cache `[pages, page_size, heads, dim]`.
+    In a latent case, v is a view of k.
     """
 
     case: Case
@@ -44,6 +45,15 @@ class Inputs:
     @property
     def qkv(self) -> QKV:
         return self.q, self.k, self.v
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:-1], self.case.v_dim
+
+    @property
+    def like_out(self) -> Tensor:
+        """Has the output's shape and device, and no values."""
+        return self.q.new_empty(()).expand(self.out_shape)
 
     @property
     def leaves(self) -> dict[str, Tensor]:
@@ -119,21 +129,25 @@ class Inputs:
     def clone(self) -> "Inputs":
         layout = {name: _copy(x) if isinstance(x, Tensor) else x for name, x in self.layout.items()}
         d_out, sinks = (None if x is None else x.clone() for x in (self.d_out, self.sinks))
-        k, v = (
-            _interleaved(self.k, self.v) if self.case.kv_layout == "interleaved" else (self.k.clone(), self.v.clone())
-        )
+        if self.case.kv_layout == "interleaved":
+            k, v = _interleaved(self.k, self.v)
+        else:
+            k = self.k.clone()
+            v = latent_values(self.case, k) if self.case.latent else self.v.clone()
         return replace(self, q=self.q.clone(), k=k, v=v, layout=layout, d_out=d_out, sinks=sinks)
 
     def in_e4m3(self, names: str) -> "Inputs":
         """With these of q, k and v rounded, and their descales. vLLM's layout has one scale for each tensor."""
         case, tensors, layout = self.case, dict(zip("qkv", self.qkv, strict=True)), dict(self.layout)
         as_in_vllm = case.kv_layout == "interleaved"
-        for name in names:
+        for name in names.replace("v", "") if case.latent else names:
             rounded = quantise(tensors[name], self._owners(name), case.batch, case.kv_heads, shared=as_in_vllm)
             tensors[name], layout[f"{name}_descale"] = rounded
         q, k, v = tensors.values()
         if as_in_vllm and "k" in names:
             k, v = _interleaved(k, v)
+        if case.latent and "k" in names:
+            v, layout["v_descale"] = latent_values(case, k), layout["k_descale"]
         return replace(self, q=q, k=k, v=v, layout=layout)
 
     def _owners(self, name: str) -> Tensor:
@@ -146,6 +160,10 @@ class Inputs:
             owners = sequences.repeat_interleave(table.shape[1])
             return sequences.new_zeros(len(self.k)).scatter_reduce(0, table.flatten().long(), owners, "amax")
         return sequences
+
+
+def latent_values(case: Case, k: Tensor) -> Tensor:
+    return k[..., : case.v_dim]
 
 
 def gather_pages(pool: Tensor, pages: Tensor) -> Tensor:
@@ -196,7 +214,10 @@ def described(case: Case, lengths: list[Lengths], device: torch.device) -> dict[
 def _finished(case: Case, lengths: list[Lengths], q: Tensor, k: Tensor, v: Tensor, paging: dict[str, Any]) -> Inputs:
     d_out = None
     if case.operation.gradients:  # another seed, or it would equal q
-        d_out = torch.empty_like(q).normal_(generator=torch.Generator(q.device).manual_seed(case.input_seed + 1))
+        generator = torch.Generator(q.device).manual_seed(case.input_seed + 1)
+        d_out = q.new_empty(*q.shape[:-1], case.v_dim).normal_(generator=generator)
+    if case.latent:
+        v = latent_values(case, k)
     if case.kv_layout == "interleaved" and not case.kv_dtype:
         k, v = _interleaved(k, v)
     sinks = _sinks(case, lengths).to(q.device) if case.sinks else None
@@ -214,7 +235,7 @@ def _sinks(case: Case, lengths: list[Lengths]) -> Tensor:
 
 def _interleaved(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Views of one new tensor, in which each head's value follows its key."""
-    k, v = torch.cat([movable(k), movable(v)], -1).view(k.dtype).chunk(2, -1)
+    k, v = torch.cat([movable(k), movable(v)], -1).view(k.dtype).split([k.shape[-1], v.shape[-1]], -1)
     return k, v
 
 
@@ -230,4 +251,4 @@ def _pack(x: Tensor, lengths: list[int]) -> Tensor:
 def _cut_pages(x: Tensor, page_size: int) -> Tensor:
     if spare := -x.shape[1] % page_size:
         x = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, spare))
-    return x.view(-1, page_size, *x.shape[2:])
+    return x.unflatten(1, (x.shape[1] // page_size, page_size)).flatten(0, 1)

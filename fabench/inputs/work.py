@@ -63,15 +63,17 @@ def work_of(case: Case, element_bytes: tuple[float, float, float] = (2, 2, 2)) -
         pairs += count * int((end - first).sum())
         queries += count * lengths.q
         keys += count * int(end[-1] - first[0])
-    q_elements = queries * case.heads * case.head_dim
-    kv_elements = keys * case.kv_heads * case.head_dim
+    q, out = (queries * case.heads * width for width in (case.head_dim, case.v_dim))
+    k, v = (keys * case.kv_heads * width for width in (case.head_dim, case.v_dim))
+    v_read = 0 if case.latent else v
     q_bytes, k_bytes, v_bytes = element_bytes
-    flops = 2 * case.operation.products * case.head_dim * case.heads * pairs
+    k_products, v_products = case.operation.products
+    flops = 2 * (k_products * case.head_dim + v_products * case.v_dim) * case.heads * pairs
     if case.operation.gradients:  # it also reads the output and its gradient
-        read, written = 3 * q_elements + 2 * kv_elements, q_elements + 2 * kv_elements
+        read, written = q + k + v_read + 2 * out, q + k + v
         return Work(flops, read * _OUTPUT_ELEMENT_BYTES, written * _OUTPUT_ELEMENT_BYTES)
     return Work(
         flops=flops,
-        input_bytes=round(q_elements * q_bytes + kv_elements * (k_bytes + v_bytes)),
-        output_bytes=q_elements * _OUTPUT_ELEMENT_BYTES,
+        input_bytes=round(q * q_bytes + k * k_bytes + v_read * v_bytes),
+        output_bytes=out * _OUTPUT_ELEMENT_BYTES,
     )

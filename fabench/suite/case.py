@@ -113,6 +113,10 @@ class Case(Frozen):
     kv_layout: Annotated[KvLayout, choice(get_args(KvLayout))] = Field(
         default="separate", description="Whether a cache's K and V are two tensors, or halves of one as in vLLM."
     )
+    head_dim_v: Annotated[Positive | None, OR_NONE] = Field(
+        default=None, description="Width of a head of V, and so of the output. Default: head_dim."
+    )
+    latent: Boolean = Field(default=False, description="Whether V is the first head_dim_v columns of K.")
     requests: tuple[Requests, ...] = ()  # of a step; batch is then their number, and the lengths their longest
     weight: float | None = None  # how many calls the case stands for, among those of a trace or a model's layers
     new_tokens: int | None = None  # that an engine gives each of `batch` prompts; None where `inputs` is their trace
@@ -154,6 +158,10 @@ class Case(Frozen):
     @property
     def seq_len(self) -> int:
         return self.kv_len
+
+    @property
+    def v_dim(self) -> int:
+        return self.head_dim_v or self.head_dim
 
     @property
     def window_size(self) -> tuple[int, int]:

@@ -138,6 +138,8 @@ def _case(workload: str, keys: _Values) -> Case:
     keys.setdefault("q_len", operation.usual_q_len(keys["kv_len"]))
     if keys.get("inputs") == "outliers":
         keys.setdefault("outlier_share", DEFAULT_OUTLIER_SHARE)
+    if keys.get("head_dim_v") == keys.get("head_dim", Case.model_fields["head_dim"].default):
+        del keys["head_dim_v"]
     if operation.mixed:
         keys = {"causal": True} | keys | {"page_size": keys.get("page_size") or STEP_PAGE_SIZE}
     return Case(workload=workload, **keys)
@@ -146,6 +148,12 @@ def _case(workload: str, keys: _Values) -> Case:
 def _checked(case: Case, layers: list[CaseKeys]) -> Case:
     if case.heads % case.kv_heads:
         raise _source(layers, "kv_heads", "heads").error(f"kv_heads {case.kv_heads} does not divide heads {case.heads}")
+    if case.latent and case.v_dim > case.head_dim:
+        raise _source(layers, "head_dim_v").error(
+            f"head_dim_v {case.v_dim} is more than head_dim {case.head_dim}, but a latent V is a part of K"
+        )
+    if case.latent and case.kv_layout != "separate":
+        raise _source(layers, "kv_layout").error("a latent V is a part of K, so there is nothing to interleave")
     if case.operation.mixed and case.q_len > case.kv_len:
         raise _source(layers, "q_len").error(_too_few_keys(case.q_len, case.kv_len))
     if case.operation.mixed and case.batch > MAX_REQUESTS:

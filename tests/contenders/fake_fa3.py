@@ -17,7 +17,7 @@ def install(monkeypatch):
 
 
 def flash_attn_func(q, k, v, *, num_splits, pack_gqa, sinks=None, **keywords):
-    return _batch([(q[b], k[b], v[b]) for b in range(len(q))], sinks=sinks, **keywords).view(q.shape)
+    return _batch([(q[b], k[b], v[b]) for b in range(len(q))], sinks=sinks, **keywords).unflatten(0, q.shape[:-2])
 
 
 def flash_attn_varlen_func(
@@ -42,16 +42,17 @@ def flash_attn_with_kvcache(
         assert cache_seqlens.dtype == torch.int32
         shape = (len(k), max_seqlen_q or q.shape[1], max_seqlen_k or k.shape[1], q.shape[-2], k.shape[2], q.shape[-1])
         offsets = cu_seqlens_q is not None and cu_seqlens_q.tolist()
-        assert scheduler_metadata == (*shape, q.dtype, page_size, num_splits, pack_gqa, offsets)
+        assert scheduler_metadata == (*shape, v.shape[-1], q.dtype, page_size, num_splits, pack_gqa, offsets)
     lengths = [k.shape[1]] * len(q) if cache_seqlens is None else cache_seqlens.tolist()
     sequences = [(queries[b], k[b, :n], v[b, :n]) for b, n in enumerate(lengths)]
-    return _batch(sequences, sinks=sinks, **keywords).view(q.shape)
+    return _batch(sequences, sinks=sinks, **keywords).unflatten(0, q.shape[:-2])
 
 
 def get_scheduler_metadata(
     *shape, cache_seqlens, qkv_dtype, page_size, causal, window_size, has_softcap, num_splits, pack_gqa,
-    cu_seqlens_q=None, attention_chunk=0,
+    cu_seqlens_q=None, attention_chunk=0, headdim_v=None,
 ):  # fmt: skip
+    shape = *shape, headdim_v or shape[-1]
     return (*shape, qkv_dtype, page_size, num_splits, pack_gqa, cu_seqlens_q is not None and cu_seqlens_q.tolist())
 
 

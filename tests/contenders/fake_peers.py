@@ -11,7 +11,7 @@ from fused_mqa import reference
 def _attend(sequences, shape, lse, **mask):
     parts = [reference.attention(q[None], k[None], v[None], return_softmax_lse=True, **mask) for q, k, v in sequences]
     logs = torch.cat([logs[0].T for _, logs in parts]).view(shape[:-1]).mT
-    return torch.cat([out[0] for out, _ in parts]).view(shape), logs if lse else None
+    return torch.cat([out[0] for out, _ in parts]).unflatten(0, shape[:-2]), logs if lse else None
 
 
 def _split(x, offsets):
@@ -37,11 +37,12 @@ class BatchPrefillWithRaggedKVCacheWrapper:
     def __init__(self, workspace, layout, backend):
         assert layout == "NHD" and backend in ("fa2", "fa3")
 
-    def plan(self, rows, keys, heads, kv_heads, head_dim, **scores):
+    def plan(self, rows, keys, heads, kv_heads, head_dim, head_dim_v, **scores):
         self._plan(rows, (heads, kv_heads, head_dim), **scores)
-        self._keys = keys
+        self._keys, self._v_dim = keys, head_dim_v
 
     def run(self, q, k, v, **keywords):
+        assert v.shape[-1] == self._v_dim
         return self._run(q, _split(k, self._keys), _split(v, self._keys), **keywords)
 
     def _plan(self, rows, shape, *, q_data_type, kv_data_type, sm_scale, logits_soft_cap, causal=False, window_left=-1):

@@ -16,10 +16,11 @@ from tests.inputs.cases import CPU, EXTRAS, LAYOUTS, NO_SUITE, small_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 CUDA = torch.device("cuda")
-CASES = LAYOUTS | EXTRAS | {"softcap": {"softcap": 1.5}}
+CASES = LAYOUTS | EXTRAS | {"softcap": {"softcap": 1.5}, "192-128": {"head_dim": 192, "head_dim_v": 128}}
 DECLINED = {
     "fa4": {"chunked", "e4m3-step", "e4m3-vllm-step", "e4m3-decode"},
-    "flashinfer": {"chunked", "few-keys", "two-sided-window", "sinks", "step-sinks", "e4m3-step", "e4m3-decode"},
+    "flashinfer": {"chunked", "few-keys", "two-sided-window", "sinks", "step-sinks", "e4m3-step", "e4m3-decode"}
+    | {"narrow-v", "narrow-v-step", "latent"},
     "flex": {name for name, keys in CASES.items() if keys.keys() & {"page_size", "kv_dtype"}},
 }
 
@@ -36,7 +37,7 @@ def stand_ins(monkeypatch):
 @pytest.mark.parametrize("layout", CASES)
 @pytest.mark.parametrize("name", DECLINED)
 def test_every_setting_is_right_with_its_lse_or_the_case_is_declined(name, layout):
-    contender, inputs = load_contender(NO_SUITE, name, CUDA), small_inputs(**CASES[layout], head_dim=64)
+    contender, inputs = load_contender(NO_SUITE, name, CUDA), small_inputs(**{"head_dim": 64} | CASES[layout])
     if layout in DECLINED[name]:
         with pytest.raises(Unsupported):
             contender.prepare(inputs)

@@ -168,8 +168,8 @@ def flash_attention_forward(q, k, v, q_starts, k_starts, max_q, max_k, dropout, 
 def test_fa2_is_right_or_declines_pages(monkeypatch, keys):
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_attention_forward)
     contender = sdpa.Fa2(KernelSpec(name="fa2", use="fa2"), torch.device("cuda"))
-    if keys.keys() & {"page_size", "attention_chunk"}:
-        with pytest.raises(Unsupported, match=r"paged|attention_chunk"):
+    if keys.keys() & {"page_size", "attention_chunk", "head_dim_v"}:
+        with pytest.raises(Unsupported, match=r"paged|attention_chunk|one width"):
             results(contender, small_inputs(**keys))
     else:
         assert {result.fault for result in results(contender, small_inputs(**keys))} == {None}

@@ -20,8 +20,8 @@ def tiled(q, k, v, causal, window_size=(-1, -1), softcap=0.0, softmax_scale=None
         q, k, v = (x.as_strided(x.shape, torch.empty(x.shape).stride()) for x in (q, k, v))
     results = [_sequence(*each, **options) for each in _sequences(q, k, v, bug, **layout)]
     spare = q[..., 0, 0].numel() - sum(len(out) for out, _ in results)
-    results.append((q.new_zeros(spare, *q.shape[-2:]), q.new_zeros(spare, q.shape[-2])))
-    out = torch.cat([out for out, _ in results]).view(q.shape).to(q.dtype)
+    results.append((q.new_zeros(spare, q.shape[-2], v.shape[-1]), q.new_zeros(spare, q.shape[-2])))
+    out = torch.cat([out for out, _ in results]).unflatten(0, q.shape[:-2]).to(q.dtype)
     lse = torch.cat([lse for _, lse in results]).view(q.shape[:-1]).mT
     return (out, lse) if return_softmax_lse else out
 
@@ -79,10 +79,10 @@ def _sequence(q, k, v, length, *, causal, window, softcap, scale, sinks, chunk, 
         q, k = (x.clamp(-448, 448).to(torch.float8_e4m3fn) for x in (q, k))
     q, k, v = q.float().transpose(0, 1), *(x.float()[:, owners].transpose(0, 1) for x in (k, v))
     if scale is None or bug == "ignores_the_scale":
-        scale = (128 if bug == "scale_of_width_128" else dim) ** -0.5
+        scale = {"scale_of_width_128": 128, "scale_of_the_values_width": v.shape[-1]}.get(bug, dim) ** -0.5
     position = torch.arange(rows, device=q.device)[:, None] + (0 if bug == "aligns_top_left" else length - rows)
     top = q.new_full((heads, rows, 1), 0 if bug in ("no_maximum", "maximum_starts_at_0") else -torch.inf)
-    total, out = torch.zeros_like(top), torch.zeros_like(q)
+    total, out = torch.zeros_like(top), q.new_zeros(heads, rows, v.shape[-1])
     end = {"drops_the_newest_key": length - (length > 512), "drops_the_partial_tile": length // TILE * TILE or length}
     step = TILE if length < 1000 else 16 * TILE
     for start in range(0, end.get(bug, length), step):
@@ -179,7 +179,7 @@ def in_fp8(q, k, v, **keywords):
 def picky(q, k, v, causal):
     """Right, where it accepts the call."""
     assert q.shape[2] == k.shape[2], "no groups"
-    if q.shape[-1] != 64 or q.dtype != torch.bfloat16:
+    if {q.shape[-1], v.shape[-1]} != {64} or q.dtype != torch.bfloat16:
         raise ValueError("bf16 of width 64 only")
     if q.shape[1] % 64 or k.shape[1] % 64:
         raise NotImplementedError("whole tiles only")

@@ -37,6 +37,7 @@ MISTAKES = {
     "ignores_strides": "prefill/strides",
     "ignores_the_scale": "prefill/softmax-scale",
     "scale_of_width_128": "prefill/widths",
+    "scale_of_the_values_width": "prefill/narrow-values",
     "bf16_through_fp16": "prefill/large-values",
     "sums_in_16_bits": "decode/large-values",
     "secretly_fp8": "prefill/batches",

@@ -23,7 +23,7 @@ def small_inputs(**keys):
 
 def right_answer(inputs):
     sequences = (inputs.sequence(index) for index in range(inputs.case.batch))
-    return torch.cat([reference.attention(*qkv, **inputs.mask)[0] for qkv in sequences]).view(inputs.q.shape)
+    return torch.cat([reference.attention(*qkv, **inputs.mask)[0] for qkv in sequences]).view(inputs.out_shape)
 
 
 STEP = {"op": "step", "page_size": 16, "requests": ((1, 30, 2), (20, 48, 1), (3, 3, 1)), "batch": 4, "q_len": 20}
@@ -47,6 +47,9 @@ LAYOUTS = {
     "step": STEP,
     "uniform-step": {"op": "step", "page_size": 128, "q_len": 5, "batch": 2, "window": 9},
     "vllm-step": STEP | {"kv_layout": "interleaved", "inputs": "sink"},
+    "narrow-v": {"head_dim_v": 16, "ragged": True, "batch": 2},
+    "narrow-v-step": STEP | {"head_dim_v": 16, "kv_layout": "interleaved"},
+    "latent": {"op": "decode", "head_dim_v": 24, "latent": True, "page_size": 16, "ragged": True, "batch": 3},
 }
 # Those that some peers decline.
 EXTRAS = {

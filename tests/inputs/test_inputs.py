@@ -6,7 +6,7 @@ from fabench.check.integrity import fingerprint
 from fabench.inputs.generate import make_inputs, outlier_share
 from fabench.measure.rotation import Rotation
 from fabench.refusals import Unavailable, Unsupported
-from tests.inputs.cases import CPU, NO_SUITE, small_case, small_inputs
+from tests.inputs.cases import CPU, NO_SUITE, STEP, small_case, small_inputs
 
 MIB = 2**20
 
@@ -54,6 +54,17 @@ def test_a_packed_batch_has_no_padding():
     assert inputs.layout["cu_seqlens_k"][-1] == len(inputs.k) < 4 * 48
 
 
+@pytest.mark.parametrize(
+    "keys", [{"ragged": True, "batch": 2}, {"op": "decode", "page_size": 16}, STEP | {"kv_dtype": "e4m3"}]
+)
+def test_a_latent_v_is_a_view_of_k_in_every_copy(keys):
+    inputs = small_inputs(head_dim_v=24, latent=True, inputs="outliers", outlier_share=0.01, **keys)
+    for each in (inputs, inputs.clone()):
+        assert (each.v.data_ptr(), each.v.stride(), each.v.shape[-1]) == (each.k.data_ptr(), each.k.stride(), 24)
+        _, k, v = each.sequence(0)
+        assert torch.equal(k[..., :24], v)
+
+
 @pytest.fixture
 def load(tmp_path):
     def load(tensors, **keys):
@@ -74,6 +85,11 @@ def test_a_file_gives_the_leading_keys_and_the_queries_at_their_end(load):
     inputs = load(tensors, op="decode", q_len=2)
     assert torch.equal(inputs.k, tensors["k"][:1, :48].half())
     assert torch.equal(inputs.q, tensors["q"][:1, 46:48].half())
+
+
+def test_a_file_needs_no_v_for_a_latent_case(load):
+    tensors = {name: x for name, x in captured().items() if name != "v"}
+    assert torch.equal(load(tensors, head_dim_v=8, latent=True).v, tensors["k"][:1, :48, :, :8].half())
 
 
 @pytest.mark.parametrize(

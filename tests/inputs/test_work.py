@@ -25,6 +25,20 @@ def test_work_matches_a_count_pair_by_pair(q_len, kv_len, causal, window, ragged
     assert work.moved_bytes == 2 * 32 * (2 * 4 * queries + 2 * 2 * keys)
 
 
+@pytest.mark.parametrize(
+    ("keys", "per_pair", "per_query", "per_key"),
+    [
+        ({}, 32 + 8, 32 + 8, 32 + 8),
+        ({"latent": True}, 32 + 8, 32 + 8, 32),
+        ({"op": "backward"}, 3 * 32 + 2 * 8, 2 * 32 + 2 * 8, 2 * 32 + 2 * 8),
+    ],
+)
+def test_each_product_and_tensor_counts_with_its_own_width(keys, per_pair, per_query, per_key):
+    work = work_of(small_case(q_len=5, kv_len=7, causal=False, head_dim_v=8, **keys))
+    assert work.flops == 2 * per_pair * 4 * 5 * 7
+    assert work.moved_bytes == 2 * (4 * 5 * per_query + 2 * 7 * per_key)
+
+
 def test_an_fp8_cache_has_half_the_bytes():
     case = small_case(op="decode", kv_len=1024)
     assert work_of(case).input_bytes - work_of(case, (2, 1, 1)).input_bytes == 2 * 1024 * 2 * 32

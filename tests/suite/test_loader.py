@@ -149,3 +149,17 @@ def test_shards_share_out_what_only_leaves():
     suite = parse_suite(FULL)
     shards = [Selection(only="prefill/", shards=(k,), shard_count=3).cases(suite) for k in (1, 2, 3)]
     assert shards == [[suite.cases[0], suite.cases[3]], [suite.cases[1]], [suite.cases[2]]]
+
+
+def test_a_v_as_wide_as_k_is_the_default_case():
+    ids = [case.case_id for case in cases("seq_len: 8, head_dim: [128, 192], head_dim_v: 128")]
+    assert ids == ["w/seq_len=8", "w/seq_len=8,head_dim=192,head_dim_v=128"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [("head_dim_v: 256", "more than head_dim 128"), ("kv_layout: interleaved", "nothing to interleave")],
+)
+def test_a_latent_v_must_lie_within_k(keys, words):
+    with pytest.raises(SuiteError, match=words):
+        cases(f"op: decode, kv_len: 8, latent: true, {keys}")
