@@ -40,6 +40,11 @@ class Compiled:
         return sum(int(n) for n in re.findall(r"(\d+) bytes spill", self.log))
 
     @property
+    def static_bytes(self):
+        """The shared memory that inline PTX declares, beside Triton's `shared_bytes`."""
+        return sum(int(n) for n in re.findall(r"(\d+) bytes smem", self.log))
+
+    @property
     def serialised(self):
         return "serialized" in self.log
 

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from fused_mqa.backward import portable
 from fused_mqa.backward.preprocess import row_stats
 from fused_mqa.call.problem import Gradients, Problem
@@ -12,8 +10,13 @@ from fused_mqa.common import rope
 
 
 def details(problem: Problem, hopper: bool) -> tuple[tuple[str, str], ...]:
-    atomics = hopper and not problem.options.deterministic
-    return ("d_kv", "gluon" if hopper else "triton"), ("d_q", "atomics" if atomics else "recomputed")
+    added = "ordered" if problem.options.deterministic else "atomics"
+    return ("d_kv", "gluon" if hopper else "triton"), ("d_q", "recomputed" if _recomputes(problem, hopper) else added)
+
+
+def _recomputes(problem: Problem, hopper: bool) -> bool:
+    """Whether dQ takes a kernel of its own. The widest heads leave Hopper's no room to order its additions."""
+    return not hopper or (problem.options.deterministic and problem.tile_dim > 128)
 
 
 def run(hopper: bool, problem: Problem) -> Gradients:
@@ -28,24 +31,19 @@ def run(hopper: bool, problem: Problem) -> Gradients:
 def _launch(problem: Problem, hopper: bool) -> Gradients:
     assert problem.upstream
     out, lse, d_out, d_lse = problem.upstream
-    deterministic, kv = problem.options.deterministic, (problem.k, problem.v)
-    d_out = aligned(d_out)
+    d_out, kv, recomputes = aligned(d_out), (problem.k, problem.v), _recomputes(problem, hopper)
     stats = row_stats(problem, aligned(out), lse, d_out, d_lse)
-    # A program takes one query head, so that one KV head fills the GPU. Its group's shares of dK and dV are added by
-    # atomics or, where the order matters, kept apart and summed.
-    adds = hopper and not deterministic and problem.group > 1
     d_q = problem.new_like(problem.q)
-    d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) if adds else problem.new_like(x, problem.heads) for x in kv)
-
     if hopper:
         from fused_mqa.backward.hopper.launch import launch  # Gluon does not work in the interpreter
 
-        launch(problem, d_out, stats, None if deterministic else d_q, d_k, d_v)
-    else:
+        d_k, d_v = map(problem.new_like, kv)
+        launch(problem, d_out, stats, None if recomputes else d_q, d_k, d_v)
+    else:  # a program takes one query head, so that one KV head fills the GPU
+        d_k, d_v = (problem.new_like(x, problem.heads) for x in kv)
         portable.launch(problem, d_out, stats, (d_k, d_v), hopper=False)
-    if deterministic or not hopper:
+        if problem.group > 1:
+            d_k, d_v = (x.unflatten(2, (-1, problem.group)).sum(3) for x in (d_k, d_v))
+    if recomputes:
         portable.launch(problem, d_out, stats, (d_q,), hopper=hopper)
-
-    if not adds and problem.group > 1:
-        d_k, d_v = (x.unflatten(2, (-1, problem.group)).sum(3) for x in (d_k, d_v))
-    return d_q, d_k.to(d_q.dtype), d_v.to(d_q.dtype)
+    return d_q, d_k, d_v

@@ -19,13 +19,16 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def make_ring(buffers: gl.shared_memory_descriptor, free: gl.constexpr, warpgroups: gl.constexpr) -> Ring:
-    """A slot is free again once every warp of `warpgroups` readers has released it."""
+def make_ring(
+    buffers: gl.shared_memory_descriptor, free: gl.constexpr, warpgroups: gl.constexpr, loads: gl.constexpr = 1,
+    lone_warps: gl.constexpr = 0,
+) -> Ring:  # fmt: skip
+    """A slot is full after so many `loads`, and free again once every warp of its readers has released it."""
     stages: gl.constexpr = buffers.shape[0]
     full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(stages):
-        mbarrier.init(full.index(slot), count=1)
-        ptx.raw_init(free + slot, 4 * warpgroups)
+        mbarrier.init(full.index(slot), count=loads)
+        ptx.raw_init(free + slot, 4 * warpgroups + lone_warps)
     return Ring(buffers, full, free)
 
 

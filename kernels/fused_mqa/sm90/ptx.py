@@ -165,3 +165,68 @@ def add_quads(pointers: gl.tensor, x: gl.tensor) -> None:
     constraints: gl.constexpr = "=r,=r,=r,=r,l,l,l,l,r,r,r,r"
     operands = [pointers.to(gl.int64), x.to(gl.int32, bitcast=True)]
     gl.inline_asm_elementwise(code, constraints, operands, dtype=gl.int32, is_pure=False, pack=4)
+
+
+@gluon.constexpr_function
+def _narrow_quad(kind: str) -> str:
+    pairs = f"cvt.rn.{kind}x2.f32 a, $9, $8; cvt.rn.{kind}x2.f32 b, $11, $10;"
+    return f"{{ .reg .b32 a, b; {pairs} st.global.v2.b32 [$4], {{a, b}}; }} // $0 $1 $2 $3 $5 $6 $7"
+
+
+@gluon.jit
+def store_quads(pointers: gl.tensor, x: gl.tensor) -> None:
+    """Stores them instead, in the pointers' 16 bits."""
+    code: gl.constexpr = _narrow_quad("f16" if pointers.dtype.element_ty.is_fp16() else "bf16")
+    constraints: gl.constexpr = "=r,=r,=r,=r,l,l,l,l,r,r,r,r"
+    operands = [pointers.to(gl.int64), x.to(gl.int32, bitcast=True)]
+    gl.inline_asm_elementwise(code, constraints, operands, dtype=gl.int32, is_pure=False, pack=4)
+
+
+@gluon.constexpr_function
+def _outbox(floats: int) -> str:
+    return f".shared .align 1024 .f32 outbox[{floats}]; // $0"
+
+
+@gluon.jit
+def declare_outbox(floats: gl.constexpr) -> None:
+    """Shared memory on its way to global sums. Gluon has no bulk addition, nor the address that one takes."""
+    _statement(_outbox(floats))
+
+
+@gluon.jit
+def fill_outbox(offsets: gl.tensor, x: gl.tensor) -> None:
+    """Stores each four registers of `x` at the first of their offsets."""
+    place: gl.constexpr = "{ .reg .b32 at; mov.u32 at, outbox; add.u32 at, at, $4; "
+    code: gl.constexpr = place + "st.shared.v4.b32 [at], {$8, $9, $10, $11}; } // $0 $1 $2 $3 $5 $6 $7"
+    constraints: gl.constexpr = "=r,=r,=r,=r,r,r,r,r,r,r,r,r,~{memory}"
+    operands = [offsets * 4, x.to(gl.int32, bitcast=True)]
+    gl.inline_asm_elementwise(code, constraints, operands, dtype=gl.int32, is_pure=False, pack=4)
+
+
+@gluon.jit
+def send_outbox(sums: gl.tensor, floats: gl.constexpr, adds: gl.tensor) -> None:
+    """Adds the outbox to `sums`, or else overwrites them, and waits until it has been read. For a lone warp."""
+    route: gl.constexpr = ".async.bulk.global.shared::cta.bulk_group"
+    code: gl.constexpr = (
+        "{ .reg .pred p, q; elect.sync _|p, -1; setp.eq.and.b32 q, $3, 0, p; setp.ne.and.b32 p, $3, 0, p; "
+        + "@p cp.reduce" + route + ".add.f32 [$1], [outbox], $2; @q cp" + route + " [$1], [outbox], $2; "
+        + "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; } // $0"
+    )  # fmt: skip
+    operands = [sums, gl.to_tensor(4 * floats), gl.to_tensor(adds).to(gl.int32)]
+    gl.inline_asm_elementwise(code, "=r,l,r,r,~{memory}", operands, dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def await_word(word: gl.tensor, value: gl.tensor) -> None:
+    """Waits until another thread block has `publish`ed that value. Later bulk copies then see what it sent."""
+    spin: gl.constexpr = "again: ld.acquire.gpu.global.b32 seen, [$1]; setp.ne.b32 p, seen, $2; @p bra again; "
+    code: gl.constexpr = "{ .reg .b32 seen; .reg .pred p; " + spin + "fence.proxy.async.global; } // $0"
+    gl.inline_asm_elementwise(code, "=r,l,r,~{memory}", [word, value], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def publish(word: gl.tensor, value: gl.tensor) -> None:
+    """Stores the value once all that this warp has sent is in global memory."""
+    sent: gl.constexpr = "{ .reg .pred p; cp.async.bulk.wait_group 0; fence.proxy.async.global; "
+    code: gl.constexpr = sent + "elect.sync _|p, -1; @p st.release.gpu.global.b32 [$1], $2; } // $0"
+    gl.inline_asm_elementwise(code, "=r,l,r,~{memory}", [word, value], dtype=gl.int32, is_pure=False, pack=1)

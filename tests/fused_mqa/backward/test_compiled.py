@@ -27,17 +27,20 @@ HOPPER_CALLS = [{"dim": 64, "kv_heads": 32}] + [
 
 @pytest.mark.parametrize("options", HOPPER_CALLS, ids=str)
 def test_the_hopper_kernel_neither_spills_nor_serialises(options):
-    _, kernel, _ = in_compiler(launch, options)
-    assert kernel.shared_bytes <= devices.H100.shared_bytes
-    (loop,) = kernel.inner_loops()
-    assert any("RED" in line for line in loop) != ("deterministic" in options)
+    _, kernel, *others = in_compiler(launch, options)
+    assert kernel.shared_bytes + kernel.static_bytes <= devices.H100.shared_bytes
     assert not kernel.serialised and kernel.spills_in_a_loop == 0
+    is_wide, is_ordered = options["dim"] > 128, "deterministic" in options
+    assert any("REDG" in line for _, line in kernel.sass) != (is_ordered or "kv_heads" in options)  # atomics
+    assert any("query_gradients" in each.name for each in others) == (is_wide and is_ordered)
     if TUNED_ON_THIS_TRITON:
         assert kernel.spill_bytes == 0
 
 
-def test_one_kv_head_fills_the_gpu():
-    assert all(kernel.grid[0] > 4 * devices.H100.sms for kernel in in_compiler(launch, {}))
+@pytest.mark.parametrize("dim", [128, 256])
+def test_one_kv_head_fills_the_gpu(dim):
+    stats, kernel, d_q, *_ = in_compiler(launch, {"dim": dim})
+    assert all(each.grid[0] >= devices.H100.sms for each in (stats, kernel, d_q))
 
 
 @pytest.mark.parametrize("dim", [128, 256])

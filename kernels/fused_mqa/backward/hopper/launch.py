@@ -1,76 +1,71 @@
-"""Launches the Hopper backward kernel, and makes dQ of its sums."""
+"""Launches the Hopper backward kernel, and makes gradients of its sums."""
+
+import functools
+from dataclasses import astuple
 
 import torch
-import triton
 import triton.language as tl
+from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from fused_mqa.backward.hopper.kernel import backward_kernel
+from fused_mqa.backward.hopper.jobs import KEYS
+from fused_mqa.backward.hopper.kernel import REGISTERS, BackwardSpec, backward_kernel
+from fused_mqa.backward.hopper.sums import unpack_kernel
 from fused_mqa.backward.preprocess import TILE, shared_arguments
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices, rows
-from fused_mqa.common.launcher import kernel
-from fused_mqa.common.rows import Strided
-from fused_mqa.common.sequences import Batch, Tables, tables_of
+from fused_mqa.common.launcher import Kernel, kernel
+from fused_mqa.common.sequences import tables_of
 from fused_mqa.sm90 import boxes
 
 _L2_SHARE = 0.65
 
 
-@triton.jit(do_not_specialize=rows.SIZES)
-def unpack_kernel(
-    sums: tl.tensor,
-    d_q: Strided,
-    gain: tl.tensor,
-    tables: Tables,
-    count: tl.tensor,
-    q_rows: tl.tensor,
-    k_rows: tl.tensor,
-    heads: tl.tensor,
-    head_dim: tl.constexpr,
-    dim: tl.constexpr,
-) -> None:
-    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    _, span, first, _ = rows.piece(Batch(tables, count, q_rows, k_rows), slot, TILE, True)
-    tile = (head * (tl.num_programs(0) // heads) + slot).to(tl.int64)
-    x = (tl.load(sums + tile * (TILE * dim) + tl.arange(0, TILE * dim)) * gain).to(d_q.data.dtype.element_ty)
-    # The sums are [8 columns, warp, row, pair of columns, 8 rows, column].
-    x = x.reshape(dim // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(TILE, dim)
-    token, column = first + tl.arange(0, TILE), tl.arange(0, dim)[None, :]
-    tl.store(rows.starts(d_q, span, token, head) + column, x, mask=(token < span.length)[:, None] & (column < head_dim))
+@functools.cache
+def _kernel(spec: BackwardSpec) -> Kernel:
+    constants = BackwardSpec(*map(tl.constexpr, astuple(spec)))
+    return kernel(backward_kernel, constants, **{"num_warps": 8} if spec.wide else {"maxnreg": REGISTERS})
 
 
-def launch(
-    problem: Problem,
-    d_out: torch.Tensor,
-    stats: torch.Tensor,
-    d_q: torch.Tensor | None,
-    d_k: torch.Tensor,
-    d_v: torch.Tensor,
-) -> None:
-    """See `backward_kernel` for `d_k` and `d_v`."""
-    dim, slots = problem.tile_dim, stats.shape[1]
-    keys = 128 if dim <= 128 else 64
-    sums = None if d_q is None else stats.new_zeros(problem.heads * slots, TILE.value * dim)
-    heads, softcap = problem.heads, problem.options.softcap > 0
-    q_box, k_box = (boxes.template(problem.q.dtype, size, 1, dim) for size in (TILE.value, keys))
-    constants = problem.head_dim, problem.v_dim, softcap, problem.options.attention_chunk
-    kernel(backward_kernel, *constants, num_warps=8)[(problem.k_slots(keys) * heads,)](
-        *boxes.describe(problem.q, q_box),
-        *boxes.describe(problem.k, k_box),
-        *boxes.describe(problem.v, k_box),
-        *boxes.describe(d_out, q_box),
-        TensorDescriptor.from_tensor(stats.flatten(), [TILE.value], NVMMASharedLayout(0, 32, rank=1)),
-        sums,
-        rows.strided(d_k),
-        rows.strided(d_v),
-        *shared_arguments(problem),
-        _section(problem),
-    )
+def launch(problem: Problem, d_out: Tensor, stats: Tensor, d_q: Tensor | None, d_k: Tensor, d_v: Tensor) -> None:
+    """Only heads wider than 128 can do without `d_q`."""
+    options, heads, dim, q_slots = problem.options, problem.heads, problem.tile_dim, stats.shape[1]
+    spec = BackwardSpec(dim > 128, options.deterministic, options.softcap > 0, options.attention_chunk)
+    keys = TILE.value if spec.wide else KEYS.value
+    k_slots = problem.k_slots(keys)
+    # A job has one query head, so that one KV head fills the GPU. A group's shares of dK and dV are added by atomics
+    # or, where the order matters, kept apart and summed.
+    per_sum = 1 if spec.ordered else problem.group
+    kv_shape = 2, heads // per_sum, k_slots * keys, dim
+    kv_sums = stats.new_zeros(kv_shape) if per_sum > 1 else d_k.new_empty(kv_shape)
+    q_sums = tickets = turns = None
     if d_q is not None:
-        unpack = kernel(unpack_kernel, problem.head_dim, dim)[(slots * heads,)]
-        unpack(sums, rows.strided(d_q), problem.options.softmax_scale, tables_of(problem), *problem.sizes, heads)
+        q_sums = (stats.new_empty if spec.ordered else stats.new_zeros)(heads * q_slots, TILE.value * dim)
+    if not spec.wide:
+        counters = stats.new_zeros(4 + heads * q_slots * spec.ordered, dtype=torch.int32)
+        tickets, turns = counters, counters[4:] if spec.ordered else None
+    box, jobs = boxes.template(problem.q.dtype, TILE.value, 1, dim), k_slots * heads
+    _kernel(spec)[(jobs if spec.wide else min(jobs, devices.limits(stats.device).sms),)](
+        *(field for x in (problem.q, problem.k, problem.v, d_out) for field in boxes.describe(x, box)),
+        TensorDescriptor.from_tensor(stats.flatten(), [TILE.value], NVMMASharedLayout(0, 32, rank=1)),
+        *(q_sums, *kv_sums, tickets, turns),
+        *shared_arguments(problem),
+        *(k_slots, _section(problem), per_sum),
+    )
+
+    def unpack(sums: Tensor, written: Tensor | None, gradient: Tensor, gain: float, shares: int) -> None:
+        of_queries = gradient is d_q
+        slots, slot_rows = (q_slots, TILE.value) if of_queries else (k_slots, keys)
+        _, _, own_heads, width = gradient.shape
+        kernel(unpack_kernel, of_queries, slot_rows, width, dim)[(slots * slot_rows // TILE.value * own_heads,)](
+            sums, written, rows.strided(gradient), gain, tables_of(problem), *problem.sizes, own_heads, shares
+        )
+
+    if d_q is not None and q_sums is not None:
+        unpack(q_sums, turns, d_q, options.softmax_scale, 1)
+    for sums, gradient in zip(kv_sums, (d_k, d_v), strict=True):
+        unpack(sums, None, gradient, 1.0, problem.group // per_sum)
 
 
 def _section(problem: Problem) -> int:

@@ -1,0 +1,109 @@
+"""A warpgroup that holds dK and dV for 64 keys, and makes the dQ of every second step.
+
+Scores are computed transposed, keys by queries, so that the weights feed dV and dK from registers. dQ needs both
+warpgroups' dS. Its owner makes it one step late, so neither waits for the other, and while one weighs its scores the
+tensor cores work for the other.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from fused_mqa.backward.hopper import jobs, sums
+from fused_mqa.backward.hopper.buffers import (
+    OUTBOX_FREE,
+    OUTBOX_FULL,
+    SCORES_FREE,
+    SCORES_FULL,
+    Buffers,
+    phase_of,
+    stage_of,
+)
+from fused_mqa.backward.hopper.jobs import Job
+from fused_mqa.backward.hopper.weights import Logits, weigh
+from fused_mqa.backward.preprocess import TILE
+from fused_mqa.sm90 import pipeline, ptx
+
+
+@gluon.constexpr_function
+def _layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def consume(
+    buffers: Buffers, logits: Logits, gain: gl.tensor, k_sums: gl.tensor, v_sums: gl.tensor, half: gl.constexpr,
+    spec: gl.constexpr,
+) -> None:  # fmt: skip
+    dim: gl.constexpr = buffers.v.shape[2]
+    done = gl.to_tensor(0).to(gl.uint32)
+    step, job = done, jobs.read(pipeline.wait(buffers.jobs, done))
+    while tl.condition(job.steps >= 0, disable_licm=True):
+        pipeline.release(buffers.jobs, done)
+        d_k, d_v = gl.zeros([TILE, dim], gl.float32, _layout(dim)), gl.zeros([TILE, dim], gl.float32, _layout(dim))
+        for each in gl.static_range(2):
+            pipeline.wait(buffers.k, 2 * done + each)
+        for n in tl.range(job.steps, disable_licm=True):
+            d_k, d_v = _step(buffers, job, jobs.tile_of(job, n, spec), step, d_k, d_v, logits, half, spec)
+            if (n > 0) & (step & 1 != half):
+                _query_gradient(buffers, step - 1, half)
+            step += 1
+        if (job.steps > 0) & (step & 1 != half):
+            _query_gradient(buffers, step - 1, half)
+        for each in gl.static_range(2):
+            pipeline.release(buffers.k, 2 * done + each)
+        sums.deliver(k_sums, job.k_tiles + half, d_k * gain)
+        sums.deliver(v_sums, job.k_tiles + half, d_v)
+        done += 1
+        job = jobs.read(pipeline.wait(buffers.jobs, done))
+
+
+@gluon.jit
+def _step(
+    buffers: Buffers, job: Job, tile: gl.tensor, step: gl.tensor, d_k: gl.tensor, d_v: gl.tensor, logits: Logits,
+    half: gl.constexpr, spec: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
+    by_query: gl.constexpr = gl.SliceLayout(0, _layout(TILE))
+    as_operand: gl.constexpr = gl.DotOperandLayout(0, d_k.type.layout, 2)
+    q, stage, owner = pipeline.wait(buffers.q, step), stage_of(step), (step & 1).to(gl.int32)
+    d_out, unused = buffers.d_out.index(stage), gl.zeros([TILE, TILE], gl.float32, _layout(TILE))
+    scores = warpgroup_mma(buffers.k.buffers.index(half), q.permute((1, 0)), unused, use_acc=False, is_async=True)
+    d_weights = warpgroup_mma(buffers.v.index(half), d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+    lse = buffers.stats.index(2 * stage).load(by_query)[None, :]
+    is_masked = (tile < job.whole_first) | (tile >= job.whole_stop)
+    corner = job.first_key + half * TILE, job.diagonal + tile * TILE, job.k_len
+    scores = warpgroup_mma_wait(1, deps=[scores])
+    weights, slope = weigh(scores, lse, is_masked, *corner, logits, spec.softcap, spec.chunk)
+    operand = gl.convert_layout(ptx.narrow(weights, q.dtype), as_operand, assert_trivial=True)
+    v_pending = warpgroup_mma(operand, d_out, d_v, is_async=True)
+
+    mean = buffers.stats.index(2 * stage + 1).load(by_query)[None, :]
+    d_scores = ptx.narrow(weights * slope * (warpgroup_mma_wait(1, deps=[d_weights]) - mean), q.dtype)
+    k_pending = warpgroup_mma(gl.convert_layout(d_scores, as_operand, assert_trivial=True), q, d_k, is_async=True)
+
+    ptx.raw_wait(SCORES_FREE + owner, phase_of(step) ^ 1)
+    buffers.d_scores.index(2 * owner + half).store(d_scores)
+    fence_async_shared()
+    ptx.raw_arrive(SCORES_FULL + owner, True)
+    d_v, d_k = warpgroup_mma_wait(0, deps=[v_pending, k_pending])
+    pipeline.release(buffers.q, step)
+    return d_k, d_v
+
+
+@gluon.jit
+def _query_gradient(buffers: Buffers, step: gl.tensor, owner: gl.constexpr) -> None:
+    dim: gl.constexpr = buffers.v.shape[2]
+    ptx.raw_wait(SCORES_FULL + owner, phase_of(step))
+    d_q = gl.zeros([TILE, dim], gl.float32, _layout(dim))
+    for half in gl.static_range(2):
+        d_scores = buffers.d_scores.index(2 * owner + half).permute((1, 0))
+        d_q = warpgroup_mma(d_scores, buffers.k.buffers.index(half), d_q, use_acc=half > 0, is_async=True)
+    # Step 0 alone finds the outbox free without a word from the other owner's adder.
+    ptx.raw_wait(OUTBOX_FREE + owner, phase_of(step) ^ (1 - owner))
+    d_q = warpgroup_mma_wait(0, deps=[d_q])
+    ptx.raw_arrive(SCORES_FREE + owner, True)
+    ptx.fill_outbox(sums.places(d_q), d_q)
+    fence_async_shared()
+    ptx.raw_arrive(OUTBOX_FULL + owner, True)
