@@ -20,6 +20,7 @@ _OUTLIER_STD = 10.0
 _OUTLIER_THRESHOLD_RMS = 6.0
 # The other keys' weights sum to about kv_len * e^0.6, so this lead over log(kv_len) gives the sink about 90%.
 _SINK_LEAD = 3.0
+_PEAKED_LOGIT_STD = 16
 
 
 def make_inputs(suite: Suite, case: Case, device: torch.device) -> Inputs:
@@ -77,6 +78,8 @@ def _draw(case: Case, shapes: Mapping[str, tuple[int, ...]], firsts: list[int], 
             chunk += torch.randn(chunk.shape, generator=generator, device=device).mul_(_OUTLIER_STD).mul_(chosen)
     if case.inputs == "sink":
         _add_sink(q, k, firsts, case.kv_len)
+    if case.inputs == "peaked":
+        q *= _PEAKED_LOGIT_STD
     return q, k, v
 
 

@@ -55,7 +55,7 @@ class _InputFile(Keys, title="`inputs`"):
 
 
 _SHARE = number("a share from 0 to 1", lambda value: 0 <= value <= 1, percent=1)
-_GENERATED = choice(("normal", "outliers", "sink"))
+_GENERATED = choice(("normal", "outliers", "sink", "peaked"))
 
 
 def _read_inputs(node: document.Node, key: str) -> str:

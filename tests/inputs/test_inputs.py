@@ -38,6 +38,12 @@ def test_the_sink_draws_most_of_every_row(keys):
     assert weights.median() < 0.98
 
 
+def test_peaked_logits_have_a_deviation_of_16():
+    q, k, _ = small_inputs(inputs="peaked", q_len=32, kv_len=512, kv_heads=1).sequence(0)
+    logits = q[0].float() @ k[0, :, 0].float().T * q.shape[-1] ** -0.5
+    assert float(logits.std()) == pytest.approx(16, rel=0.05)
+
+
 def test_pages_are_shuffled_and_hold_the_same_sequences():
     keys = {"op": "decode", "batch": 3, "seq_len": 50, "ragged": True}
     dense, paged = small_inputs(**keys), small_inputs(**keys, page_size=16)
