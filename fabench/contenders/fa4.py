@@ -28,12 +28,15 @@ class Fa4(Contender):
             raise Unsupported("FA4 has no attention_chunk")
         if inputs.case.kv_dtype:
             raise Unsupported("FA4 reads no e4m3 cache with 16-bit queries")
+        if "deterministic" in self.spec.options and not inputs.case.operation.gradients:
+            raise Unsupported("deterministic is an option of backward")
         return inputs
 
     def candidates(self, case: Case) -> list[Settings]:
         """`num_splits=0` leaves the splits to FA4, which has none on Hopper. The backward pass ignores both."""
         packings = [None] if case.heads == case.kv_heads or case.operation.gradients else [True, False]
-        return [{"num_splits": 0 if case.operation.cached else 1, "pack_gqa": packing} for packing in packings]
+        fixed = {"num_splits": 0 if case.operation.cached else 1, **self.spec.options}
+        return [fixed | {"pack_gqa": packing} for packing in packings]
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         call = self._call(operands, settings)
