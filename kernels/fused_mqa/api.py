@@ -105,7 +105,7 @@ def attention_varlen(
     rotary, descales = _rotary(rotary_cos, rotary_sin), _descales(q_descale, k_descale, v_descale)
     problem = Problem(q, k, v, Options(**options), out, rotary, descales, sinks=sinks)
     packing = Packing(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    return _returned(_prefill(_packed(problem, packing, max_seqlen_q, max_seqlen_k)), out, cu_seqlens_q)
+    return returned(_prefill(packed(problem, packing, max_seqlen_q, max_seqlen_k)), out, cu_seqlens_q)
 
 
 def fused_mqa_kernel(
@@ -165,10 +165,10 @@ def fused_mqa_kernel(
     new = None if k is None and v is None else NewTokens(k, v)
     problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length, sinks=sinks)
     if cu_seqlens_q is not None:
-        _packed(problem, Packing(cu_seqlens_q), max_seqlen_q, None)
+        packed(problem, Packing(cu_seqlens_q), max_seqlen_q, None)
     is_traced = torch.compiler.is_compiling()
     results = ops.call(checks.checked(problem)) if is_traced else plan_cache.lookup(problem)(problem)
-    return _returned(results, out, cu_seqlens_q)
+    return returned(results, out, cu_seqlens_q)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, op: str = "prefill", **options: Any) -> Plan:
@@ -182,7 +182,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, op: str = "prefill", **options: 
     if op == "decode":
         checks.check_keywords(fused_mqa_kernel, options)
         problem, packing = Problem.of(q, k, v, options, is_cached=True), Packing(options.get("cu_seqlens_q"))
-        checks.checked(_packed(problem, packing, options.get("max_seqlen_q"), None))
+        checks.checked(packed(problem, packing, options.get("max_seqlen_q"), None))
     else:
         problem = prefill_problem(q, k, v, **options)
     if op == "backward":
@@ -197,7 +197,7 @@ def prefill_problem(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Problem
     longest = keywords.pop("max_seqlen_q", None), keywords.pop("max_seqlen_k", None)
     checks.check_keywords(attention, keywords)
     problem = Problem.of(autocast(q), autocast(k), autocast(v), keywords)
-    return checks.checked(_packed(problem, packing, *longest))
+    return checks.checked(packed(problem, packing, *longest))
 
 
 def autocast(x: Any) -> Any:
@@ -222,7 +222,8 @@ def _prefill(problem: Problem) -> Results:
     return ops.call(problem)
 
 
-def _returned(results: Results, out: Tensor | None, cu_seqlens_q: Tensor | None) -> Any:
+def returned(results: Results, out: Tensor | None, cu_seqlens_q: Tensor | None) -> Any:
+    """As the caller gets them: packed ones lose their batch entry."""
     result, lse = results
     if cu_seqlens_q is not None:
         result, lse = result[0] if out is None else out, None if lse is None else lse[0]
@@ -237,7 +238,7 @@ def _descales(q: Any, k: Any, v: Any) -> Descales | None:
     return None if q is None and k is None and v is None else Descales(q, k, v)
 
 
-def _packed(problem: Problem, packing: Packing, max_q: Any, max_k: Any) -> Problem:
+def packed(problem: Problem, packing: Packing, max_q: Any, max_k: Any) -> Problem:
     """Gives `problem` its sequences, and each packed tensor one batch entry."""
     cu_q, cu_k, used_q, used_k = packing
     if cu_q is None and cu_k is None and used_q is None and used_k is None:
@@ -249,7 +250,7 @@ def _packed(problem: Problem, packing: Packing, max_q: Any, max_k: Any) -> Probl
         problem.k, problem.v = _one_entry("k", problem.k), _one_entry("v", problem.v)
     max_q = None if cu_q is None else _longest("max_seqlen_q", max_q)
     max_k = None if cu_k is None else _longest("max_seqlen_k", max_k)
-    problem.packing, problem.bounds = packing, Bounds(max_q, max_k)
+    problem.packing, problem.bounds = packing, Bounds(max_q, max_k, problem.bounds.max_len)
     return problem
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_mqa import reference
+from fused_mqa import api, reference
 from fused_mqa.call import checks
 from fused_mqa.call.problem import Bounds, Options, Problem, Results
 from fused_mqa.call.storage import E4M3, Cached, Encoding, NewTokens, Packing, Rotary
@@ -17,18 +17,31 @@ from fused_mqa.dispatch import plan_cache
 from fused_mqa.dispatch.plan import Planner
 from fused_mqa.fallback import pytorch
 from fused_mqa.formats import cache, rotation
+from fused_mqa.formats.integer import FORMATS as INTEGER_FORMATS
 from fused_mqa.page_pool import PagePool
 
+FORMATS = ("fp8", *INTEGER_FORMATS)
 _CENTRE_SAMPLE = 256  # tokens of each sequence
 PerSequence = Tensor | Sequence[int]
+
+
+def format_of(format: str | None, fp8: bool = False) -> str | None:
+    """The one format that both arguments ask for."""
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be None or one of {', '.join(map(repr, FORMATS))}, not {format!r}")
+    if fp8 and format not in (None, "fp8"):
+        raise ValueError(f"fp8=True means format='fp8', but format is {format!r}")
+    return "fp8" if fp8 else format
 
 
 class KVCache:
     """Keys and values of `batch` sequences of up to `max_len` tokens.
 
-    `dtype` is that of the queries, keys and values that it is given. With `fp8` it stores e4m3 and a scale per token
-    and head; the keys are centred, and `incoherent`, `seed` and `iterations` set their Hadamard rotation. With
-    `page_size` it is read through `page_table`, which starts in order and may be rewritten in place. With `pages`
+    `dtype` is that of the queries, keys and values that it is given. With a `format` it stores fewer bits and a scale
+    per token and head: e4m3 for "fp8" (or `fp8=True`), and integers for "int8", "k8v4" and "int4". The keys are then
+    centred, and `incoherent`, `seed` and `iterations` set their Hadamard rotation, which integer values get too.
+
+    With `page_size` it is read through `page_table`, which starts in order and may be rewritten in place. With `pages`
     too, it has only so many, and itself hands them to the sequences as they grow.
     """
 
@@ -47,6 +60,7 @@ class KVCache:
         seed: int = 42,
         iterations: int = 1,
         pages: int | None = None,
+        format: str | None = None,
     ) -> None:
         sizes = {"batch": batch, "max_len": max_len, "kv_heads": kv_heads, "head_dim": head_dim}
         sizes |= {name: size for name, size in (("page_size", page_size), ("pages", pages)) if size is not None}
@@ -58,17 +72,20 @@ class KVCache:
         if head_dim % 8 or head_dim > checks.MAX_HEAD_DIM:
             raise ValueError(f"head_dim must be a multiple of 8 up to {checks.MAX_HEAD_DIM}, not {head_dim}")
         if dtype not in checks.DTYPES:
-            raise TypeError(f"dtype must be float16 or bfloat16, not {dtype}; fp8=True stores 8 bits")
+            raise TypeError(f"dtype must be float16 or bfloat16, not {dtype}; fp8=True or a format stores fewer bits")
         seed, iterations = checks.check_count("seed", seed), checks.check_count("iterations", iterations)
 
-        self.max_len, self.dtype = max_len, dtype
+        self.max_len, self.head_dim, self.dtype, self.format = max_len, head_dim, dtype, format_of(format, fp8)
+        self._codes = codes = INTEGER_FORMATS.get(self.format or "")
         tokens = page_size or max_len
         width = -(-max_len // tokens)
         blocks = pages or batch * width
-        storage = torch.zeros(2, blocks, kv_heads, tokens, head_dim, dtype=E4M3 if fp8 else dtype, device=device)
-        self.device = storage.device
-        self.k, self.v = storage.transpose(2, 3)
-        """The storage, shaped as `fused_mqa_kernel` takes a cache. In FP8 it needs the scales: see `read`."""
+        widths = (head_dim // codes.keys.parts, head_dim // codes.values.parts) if codes else (head_dim, head_dim)
+        stored, rows = torch.int16 if codes else E4M3 if self.format else dtype, blocks * kv_heads * tokens
+        storage = torch.zeros(rows * sum(widths), dtype=stored, device=device)
+        self.device, halves = storage.device, (storage[: rows * widths[0]], storage[rows * widths[0] :])
+        self.k, self.v = (half.view(blocks, kv_heads, tokens, -1).transpose(1, 2) for half in halves)
+        """The storage, shaped as `fused_mqa_kernel` takes a cache. In a `format` it needs the scales: see `read`."""
         self.lengths = storage.new_zeros(batch, dtype=torch.int32)
         """Tokens held by each sequence. Change it through `append`, `attend` and `truncate` only."""
         self.overflowed = storage.new_zeros(batch, dtype=torch.bool)
@@ -77,11 +94,12 @@ class KVCache:
         self.page_table = in_order if page_size else None
         self._pool = PagePool(pages, tokens, max_len, in_order.zero_()) if pages else None
         self._bounds, self._encoding = Bounds(max_len=max_len), None
-        if fp8:
+        if self.format:
             scales = storage.new_zeros(blocks, kv_heads, tokens, dtype=torch.int32).mT
             rotates = incoherent and iterations > 0
             hadamard = rotation.matrix(head_dim, seed, iterations, dtype, self.device) if rotates else None
-            self._encoding = Encoding(scales, hadamard, storage.new_zeros(kv_heads, head_dim, dtype=torch.float32))
+            centre = storage.new_zeros(kv_heads, head_dim, dtype=torch.float32)
+            self._encoding = Encoding(scales, hadamard, centre, centre.clone() if codes else None)
         # The host's upper bound on the lengths. It is None once a graph may be advancing them unseen.
         self._longest: int | None = 0
         # With a pool, the lengths themselves while the host knows them.
@@ -90,7 +108,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        """Bytes of the keys, the values and, in FP8, their scales."""
+        """Bytes of the keys, the values and any scales."""
         return self.k.nbytes + self.v.nbytes + (self._encoding.scales.nbytes if self._encoding else 0)
 
     @property
@@ -142,29 +160,33 @@ class KVCache:
         attention_chunk: int = 0,
         counts: PerSequence | None = None,
         sequences: PerSequence | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        max_seqlen_q: int | None = None,
     ) -> Any:
         """Appends k and v, if given, and attends to the cache. The keywords are those of `fused_mqa_kernel`.
 
         `counts` and `sequences` are those of `append`. Only the first `counts[b]` queries count, and the others give 0.
+        With `cu_seqlens_q`, q is packed, and its keys and values are in the cache already.
         """
         options = Options(
             softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse, config, num_splits,
             attention_chunk=attention_chunk,
         )  # fmt: skip
         q = checks.check_tensor("q", q)
-        problem = self._problem(q, k, v, options, rotary_cos, rotary_sin, cache_leftpad, out, sinks, counts, sequences)
+        others = cache_leftpad, out, sinks, counts, sequences, cu_seqlens_q, max_seqlen_q
+        problem = self._problem(q, k, v, options, rotary_cos, rotary_sin, *others)
         padded, self._padded_tokens = self._padded_tokens, 0
-        out, lse = self._run(problem, counts, sequences)
-        if padded > 1 and padded == q.shape[1] and counts is None and k is None and problem.is_masked:
+        results = self._run(problem, counts, sequences)
+        if padded > 1 and padded == q.shape[1] and problem.packing is None and k is None and problem.is_masked:
             advice = "If q is padded on the right as k was, give attend the same counts"
             warnings.warn(f"the last query is taken to be each sequence's last token. {advice}", stacklevel=2)
-        return out if lse is None else (out, lse)
+        return api.returned(results, out, cu_seqlens_q)
 
     def explain(self, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, **keywords: Any) -> Plan:
         """The path and the settings that `attend` takes with these arguments. It neither appends nor attends."""
         checks.check_keywords(KVCache.attend, keywords)
         names = "rotary_cos", "rotary_sin", "cache_leftpad", "out", "sinks", "counts", "sequences"
-        tensors = [keywords.pop(name, None) for name in names]
+        tensors = [keywords.pop(name, None) for name in (*names, "cu_seqlens_q", "max_seqlen_q")]
         problem = self._problem(checks.check_tensor("q", q), k, v, Options(**keywords), *tensors)
         return Planner(checks.checked(problem)).describe(problem)
 
@@ -186,7 +208,7 @@ class KVCache:
             if self._longest is not None and not self._capturing():
                 self._longest = min(self._longest, longest)
             if self._encoding and longest == 0:
-                self._encoding.centre.zero_()
+                cache.clear_centre(self._encoding)
         self.overflowed.zero_()
         self._known = None
         if self._pool and self._capturing():
@@ -195,14 +217,14 @@ class KVCache:
             self._pool.release(self._host_lengths())
 
     def read(self, index: int) -> tuple[Tensor, Tensor]:
-        """Sequence `index` as float32 k and v, `[length, kv_heads, head_dim]`, with FP8's encoding undone."""
+        """Sequence `index` as float32 k and v, `[length, kv_heads, head_dim]`, with its format's encoding undone."""
         paging = Cached(page_table=self.page_table)
-        stored = Problem(None, self.k, self.v, Options(), cache=paging, encoding=self._encoding)
+        stored = Problem(None, self.k, self.v, Options(), cache=paging, encoding=self._encoding, format=self._codes)
         return pytorch.read(stored, index, int(self.lengths[index]))
 
     def _problem(
         self, q: Any, k: Any, v: Any, options: Options, cos: Any, sin: Any, leftpad: Any = None, out: Any = None,
-        sinks: Any = None, counts: Any = None, sequences: Any = None,
+        sinks: Any = None, counts: Any = None, sequences: Any = None, cu_q: Any = None, max_q: Any = None,
     ) -> Problem:  # fmt: skip
         name, lead = ("k", k) if q is None else ("q", q)
         if lead.dtype != self.dtype:
@@ -215,7 +237,11 @@ class KVCache:
                 overflowed[sequences],
                 None if room is None else room[sequences],
             )
-        if lead.shape[:1] != lengths.shape:
+        if cu_q is not None and counts is not None:
+            raise ValueError("counts and cu_seqlens_q both say how many queries a sequence has: give one")
+        if cu_q is not None and checks.check_tensor("cu_seqlens_q", cu_q).shape != (len(lengths) + 1,):
+            raise ValueError(f"cu_seqlens_q must be [{len(lengths) + 1}] for these sequences, not {list(cu_q.shape)}")
+        if cu_q is None and lead.shape[:1] != lengths.shape:
             whose = "the cache has" if sequences is None else "it is for"
             raise ValueError(f"{name} has shape {list(lead.shape)}, but {whose} {len(lengths)} sequences")
         if counts is not None:
@@ -224,7 +250,7 @@ class KVCache:
                 raise ValueError(
                     f"with counts, q and k need the same tokens, but are {list(q.shape)} and {list(k.shape)}"
                 )
-        return Problem(
+        problem = Problem(
             *(q, self.k, self.v, options, out),
             rotary=None if cos is None and sin is None else Rotary(cos, sin),
             cache=Cached(lengths, sequences, leftpad, self.page_table),
@@ -233,7 +259,9 @@ class KVCache:
             bounds=self._bounds,
             encoding=self._encoding,
             sinks=sinks,
+            format=self._codes,
         )
+        return problem if cu_q is None else api.packed(problem, Packing(cu_q), max_q, None)
 
     def _run(self, problem: Problem, counts: Any, sequences: Any) -> Results:
         """`counts` and `sequences` are as they were given, since a list can be read without waiting for the device."""
@@ -286,7 +314,7 @@ class KVCache:
             (cos, sin, _), interleaved = problem.rotary, problem.options.rotary_interleaved
             keys = reference.rotate(keys, cos, sin, interleaved, positions.clamp(max=len(cos) - 1))
         is_token = (positions < (tokens if counts is None else counts[:, None])).expand(batch, -1)
-        self._encoding.centre.copy_(cache.centre_of(keys.flatten(0, 1), is_token.flatten(), self._encoding))
+        cache.set_centre(keys.flatten(0, 1), is_token.flatten(), self._encoding)
 
     def _check_room(self, problem: Problem) -> None:
         """Waits for the device only when the host's bound cannot vouch for the room."""

@@ -11,6 +11,8 @@ from torch import Tensor
 
 # The most scores, or widened keys, held at once: 256 MiB in float32.
 _CHUNK_ELEMENTS = 2**26
+# Of the step between a row's integer codes. The margin keeps the row's largest value in range as the step is rounded.
+STEP_RANGE, STEP_MARGIN = (2.0**-50, 2.0**50), 1 + 2.0**-7
 
 
 def attention(
@@ -146,6 +148,30 @@ def write_cache(
     if page_table is not None:
         block, position = page_table[block, position // cache.shape[1]], position % cache.shape[1]
     cache[block * has_any, position] = torch.where(has_any, new[b, token], cache[0, 0])
+
+
+def quantise(x: Tensor, bits: int, widest_step: float | None = None) -> tuple[Tensor, Tensor]:
+    """Each row of x as int16 words of `bits`-bit codes, and a bfloat16 step. Code c stands for `c - (2**bits - 1) / 2`.
+
+    The levels span the row, unless that makes the step wider than `widest_step` times its RMS. A row that is not finite
+    gets a step of NaN. Word w holds values w, w + words, ..., from its low bits up.
+    """
+    x, middle, half = x.float(), (2**bits - 1) / 2, 2 ** (bits - 1)
+    step = x.abs().amax(-1, keepdim=True) * (STEP_MARGIN / middle)
+    if widest_step is not None:
+        step = step.minimum(x.square().mean(-1, keepdim=True).sqrt() * widest_step)
+    step = (step.clamp(*STEP_RANGE).view(torch.int32) & -0x10000).view(torch.float32)
+    # By magnitude, since 16-bit inputs often tie, and ties that all go one way add up over a long sequence.
+    size = (x.abs() / step).nan_to_num(0).clamp(max=middle).int()
+    codes = torch.where(x < 0, half - 1 - size, half + size).unflatten(-1, (16 // bits, -1))
+    words = (codes << torch.arange(0, 16, bits, device=x.device)[:, None]).sum(-2)
+    return words.to(torch.int16), step[..., 0].masked_fill(~x.isfinite().all(-1), torch.nan).bfloat16()
+
+
+def dequantise(words: Tensor, step: Tensor, bits: int) -> Tensor:
+    """The float32 rows that the results of `quantise` stand for."""
+    codes = torch.cat([words >> shift & 2**bits - 1 for shift in range(0, 16, bits)], -1)
+    return (codes - (2**bits - 1) / 2) * step.float()[..., None]
 
 
 def _indexable(x: Tensor) -> Tensor:

@@ -101,3 +101,12 @@ def test_rotate_multiplies_each_pair_by_a_unit_complex_number(interleaved, pairs
         turned = torch.complex(x[..., a], x[..., b]) * torch.exp(1j * angles[at, pair, None])
         expected[..., a], expected[..., b] = turned.real, turned.imag
     torch.testing.assert_close(reference.rotate(x, angles.cos(), angles.sin(), interleaved, positions), expected)
+
+
+def test_codes_lie_a_step_apart_and_are_packed_by_parts():
+    x = torch.tensor([-7.4, -0.2, 0.2, 1.0, -1.0, 2.9, 3.1, 7.45])
+    words, step = reference.quantise(x, 4)
+    assert step == 1 and words.view(torch.uint16).tolist() == [0xB680, 0xFA97]
+    assert reference.dequantise(words, step, 4).tolist() == [-7.5, -0.5, 0.5, 1.5, -1.5, 2.5, 3.5, 7.5]
+    words, step = reference.quantise(x, 4, widest_step=0.125)
+    assert 0.5 < step < 0.51 and reference.dequantise(words, step, 4).max() == 7.5 * step.float()

@@ -54,7 +54,7 @@ def check_sizes(problem: Problem) -> None:
     """Whether the tensors agree in their batch and their lengths."""
     k, v, cache, new = problem.k, problem.v, problem.cache, problem.new
     k_name, v_name = _kv_names(problem)
-    (entries, rows, kv_heads, head_dim), (v_entries, v_rows, v_heads, v_dim) = k.shape, v.shape
+    (entries, rows, kv_heads, _), (v_entries, v_rows, v_heads, _) = k.shape, v.shape
     if v_entries != entries or v_rows != rows or v_heads != kv_heads:
         raise ValueError(f"{v_name} has shape {list(v.shape)}, but {k_name} has {list(k.shape)}")
     if problem.packing is not None:
@@ -67,7 +67,7 @@ def check_sizes(problem: Problem) -> None:
     if (capacity := problem.capacity) >= UNBOUNDED:
         raise UnsupportedError(f"{k_name} holds {capacity} tokens a sequence; the limit is {UNBOUNDED - 1}")
     if new is not None:
-        for name, x, width in (("k", new.k, head_dim), ("v", new.v, v_dim)):
+        for name, x, width in (("k", new.k, problem.head_dim), ("v", new.v, problem.v_dim)):
             if x.ndim != 4 or (x.shape[0], *x.shape[2:]) != (batch, kv_heads, width):
                 raise ValueError(f"{name} must be [{batch}, tokens, {kv_heads}, {width}], not {list(x.shape)}")
         if new.v.shape[1] != new.k.shape[1]:
@@ -165,15 +165,15 @@ def _check_qkv(problem: Problem) -> None:
             raise ValueError(f"{name} must be [batch, seq, heads, dim], but its shape is {list(x.shape)}")
     if q.dtype not in (*DTYPES, E4M3):
         raise TypeError(f"q must be float16 or bfloat16, or else e4m3, not {q.dtype}")
-    if k.dtype != q.dtype and (k.dtype != E4M3 or problem.cache is None):
+    if k.dtype != q.dtype and (k.dtype != E4M3 or problem.cache is None) and problem.format is None:
         raise TypeError(f"{k_name} is {k.dtype}, but q is {q.dtype}")
     if v.dtype != k.dtype:
         raise TypeError(f"{v_name} is {v.dtype}, but {k_name} is {k.dtype}")
-    (heads, head_dim), kv_heads, v_dim = q.shape[2:], k.shape[2], v.shape[3]
+    (heads, head_dim), kv_heads, v_dim = q.shape[2:], k.shape[2], problem.v_dim
     if not 0 < head_dim <= MAX_HEAD_DIM or head_dim % 8:
         raise ValueError(f"q's head_dim must be a multiple of 8 up to {MAX_HEAD_DIM}, not {head_dim}")
-    if k.shape[3] != head_dim:
-        raise ValueError(f"{k_name}'s head_dim is {k.shape[3]}, but q's is {head_dim}")
+    if problem.head_dim != head_dim:
+        raise ValueError(f"{k_name}'s head_dim is {problem.head_dim}, but q's is {head_dim}")
     if v_dim == 0 or v_dim % 8:
         raise ValueError(f"{v_name}'s head_dim must be a positive multiple of 8, not {v_dim}")
     if v_dim > head_dim:

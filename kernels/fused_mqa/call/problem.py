@@ -7,7 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_mqa.call.storage import E4M3, Cached, Descales, Encoding, NewTokens, Packing, Rotary, aligned, group_of
+from fused_mqa.call.storage import (
+    E4M3,
+    Cached,
+    CacheFormat,
+    Descales,
+    Encoding,
+    NewTokens,
+    Packing,
+    Rotary,
+    aligned,
+    group_of,
+)
 from fused_mqa.config import KernelConfig, padded_dim
 
 # The output and, if wanted, the LSE as [entry, head, row]. A call that only appends has neither.
@@ -85,6 +96,8 @@ class Problem:
     upstream: Upstream | None = None
     """With it, the call is the backward pass."""
     sinks: Any = None
+    format: CacheFormat | None = None
+    """With it, k and v are words of codes, and there is an `encoding`."""
 
     @staticmethod
     def of(q: Any, k: Any, v: Any, keywords: dict[str, Any], is_cached: bool = False) -> "Problem":
@@ -171,20 +184,20 @@ class Problem:
 
     @property
     def head_dim(self) -> int:
-        return self.k.shape[3]
+        return self.k.shape[3] * (1 if self.format is None else self.format.keys.parts)
 
     @property
     def v_dim(self) -> int:
-        return self.v.shape[3]
+        return self.v.shape[3] * (1 if self.format is None else self.format.values.parts)
 
     @property
     def tile_dim(self) -> int:
-        return padded_dim(self.k.shape[3])
+        return padded_dim(self.head_dim)
 
     @property
     def out_shape(self) -> tuple[int, int, int, int]:
         entries, rows, heads, _ = self.q.shape
-        return entries, rows, heads, self.v.shape[3]
+        return entries, rows, heads, self.v_dim
 
     @property
     def out_dtype(self) -> torch.dtype:

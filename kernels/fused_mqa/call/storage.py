@@ -12,6 +12,7 @@ Each group holds tensors or None, under the names of the arguments that they cam
 Over a cache, a `Packing` describes the queries alone.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -71,11 +72,47 @@ class Descales(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """How an FP8 `KVCache` holds its tokens: see `formats.cache`."""
+    """How a `KVCache` of under 16 bits holds its tokens: see `formats.cache`."""
 
     scales: Tensor
     hadamard: Any
     centre: Tensor
+    plain_centre: Any = None
+    """Before the rotation. A copy of integer codes gets it back."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """How a row is rounded to `2**bits` levels, a step apart and symmetric about 0: see `formats.integer.words`."""
+
+    bits: int
+    unpack: tuple[str, ...]
+    """For each code of a word, PTX that makes two words, `$1`, into two float16 subnormals, `$0`."""
+    gains: tuple[float, ...]
+    """How many times as large as the code those subnormals' bits are."""
+    widest_step: float | None = None
+    """Over the row's RMS. Without it nothing is clipped."""
+
+    @property
+    def parts(self) -> int:
+        return 16 // self.bits
+
+    @property
+    def middle(self) -> float:
+        """What is taken off a code to give its level."""
+        return (2**self.bits - 1) / 2
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """Of a cache whose k and v are int16 words of integer codes."""
+
+    name: str
+    keys: Code
+    values: Code
+
+    def __hash__(self) -> int:  # every call takes it
+        return hash(self.name)
 
 
 def group_of(kind: Any, keywords: dict[str, Any]) -> Any:

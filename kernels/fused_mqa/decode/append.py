@@ -19,6 +19,7 @@ from fused_mqa.common.rows import Rope, apply_rope
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import Lengths, Rotations, Sizes
 from fused_mqa.formats.cache import SCALE_UNIT, token_scale
+from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import pdl
 
 BLOCK_ROWS = tl.constexpr(16)
@@ -53,24 +54,38 @@ def append_kernel(
             if cache.scales is not None:  # asked for now, they arrive along with the keys
                 centres = tl.load(centre + heads[:, None] * spec.head_dim + dims, inside, other=0.0)
             keys = _load_rotated(k, row_offsets(k, b, tokens, heads), origin + tokens, live, rotations, spec)
-            values = tl.load(element_pointers(v, row_offsets(v, b, tokens, heads), dims), in_value, other=0.0)
-            values = values.to(tl.float32)
+            if spec.format is None:
+                values = tl.load(element_pointers(v, row_offsets(v, b, tokens, heads), dims), in_value, other=0.0)
+                values = values.to(tl.float32)
+            else:
+                values = _load_rotated(v, row_offsets(v, b, tokens, heads), None, live, rotations, spec)
             positions = start + tokens
             places = find_blocks(cache, cache_row(cache, b), positions, start + count)
             DTYPE: tl.constexpr = cache.k.data.dtype.element_ty
             if cache.scales is not None:
                 keys -= centres
-                k_scale, v_scale = token_scale(keys), token_scale(values)
-                keys, values = keys / (k_scale * SCALE_UNIT)[:, None], values / (v_scale * SCALE_UNIT)[:, None]
-                words = k_scale.to(tl.int32, bitcast=True) >> 16 | v_scale.to(tl.int32, bitcast=True)
-                tl.store(cache.scales.data + token_offsets(cache, cache.scales, places, positions, heads), words, live)
+                if spec.format is None:
+                    k_scale, v_scale = token_scale(keys), token_scale(values)
+                    keys, values = keys / (k_scale * SCALE_UNIT)[:, None], values / (v_scale * SCALE_UNIT)[:, None]
+                    scales = k_scale.to(tl.int32, bitcast=True) >> 16 | v_scale.to(tl.int32, bitcast=True)
+                else:
+                    K: tl.constexpr = spec.format.keys
+                    V: tl.constexpr = spec.format.values
+                    keys, k_step = words.quantise(keys, spec.head_dim, K)
+                    values, v_step = words.quantise(values, spec.head_dim, V)
+                    scales = words.joined_steps(k_step, v_step)
+                tl.store(cache.scales.data + token_offsets(cache, cache.scales, places, positions, heads), scales, live)
             elif k.data.dtype.element_ty != DTYPE:
                 keys /= load_descale(k_descale, b, heads[:, None])
                 values /= load_descale(v_descale, b, heads[:, None])
             k_at = token_offsets(cache, cache.k, places, positions, heads)
             v_at = token_offsets(cache, cache.v, places, positions, heads)
-            tl.store(element_pointers(cache.k, k_at, dims), narrow(keys, DTYPE), inside)
-            tl.store(element_pointers(cache.v, v_at, dims), narrow(values, DTYPE), in_value)
+            if spec.format is None:
+                tl.store(element_pointers(cache.k, k_at, dims), narrow(keys, DTYPE), inside)
+                tl.store(element_pointers(cache.v, v_at, dims), narrow(values, DTYPE), in_value)
+            else:
+                _store_words(cache.k, k_at, keys, live, spec.head_dim // K.parts)
+                _store_words(cache.v, v_at, values, live, spec.head_dim // V.parts)
 
     if q is not None:  # noqa: SIM102
         if block >= kv_blocks:
@@ -78,16 +93,26 @@ def append_kernel(
             tokens, heads = rows // spec.heads, rows % spec.heads
             live = tokens < q_len
             positions = origin + tokens * spec.queries_advance
-            queries = _load_rotated(q, row_offsets(q, b, tokens, heads), positions, live, rotations, spec)
+            offsets = row_offsets(q, b, tokens, heads)
+            if spec.turns_q:
+                queries = _load_rotated(q, offsets, positions, live, rotations, spec)
+            else:
+                queries = _load_with_rope(q, offsets, positions, live, 0, spec.block_d, rotations, spec)
             pointers = q_out + (b.to(tl.int64) * q_len * spec.heads + rows)[:, None] * spec.head_dim + dims
             tl.store(pointers, narrow(queries, q_out.dtype.element_ty), live[:, None] & (dims < spec.head_dim)[None, :])
+
+
+@triton.jit
+def _store_words(target: View, offsets: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    columns = tl.arange(0, rows.shape[1])
+    tl.store(element_pointers(target, offsets, columns), rows, live[:, None] & (columns < WIDTH)[None, :])
 
 
 @triton.jit
 def _load_rotated(
     x: View, offsets: tl.tensor, positions: tl.tensor, live: tl.tensor, rotations: Rotations, spec: tl.constexpr
 ) -> tl.tensor:
-    """Rows of x after RoPE and the Hadamard rotation, whichever of them the call has, as float32."""
+    """Rows of x after RoPE and the Hadamard rotation, whichever the call has, as float32. No `positions`, no RoPE."""
     if rotations.hadamard is None:
         rotated = _load_with_rope(x, offsets, positions, live, 0, spec.block_d, rotations, spec)
     else:
@@ -97,7 +122,9 @@ def _load_rotated(
         rotated = tl.zeros([BLOCK_ROWS, WIDTH], tl.float32)
         for first in tl.static_range(0, WIDTH, STEP):
             dims = first + tl.arange(0, STEP)
-            matrix = tl.load(rotations.hadamard + dims[:, None] * WIDTH + tl.arange(0, WIDTH))
+            pointers = rotations.hadamard + dims[:, None] * WIDTH + tl.arange(0, WIDTH)
+            # Nor may it be kept from the keys for the values.
+            matrix = tl.load(pointers, volatile=positions is None and STEP < WIDTH)
             rows = _load_with_rope(x, offsets, positions, live, first, STEP, rotations, spec)
             rotated = dot(narrow(rows, matrix.dtype), matrix, rotated)
         rotated *= rotations.gain
@@ -118,7 +145,7 @@ def _load_with_rope(
     dims = FIRST + tl.arange(0, WIDTH)
     inside = live[:, None] & (dims < spec.head_dim)[None, :]
     rows = tl.load(element_pointers(x, offsets, dims), inside, other=0.0).to(tl.float32)
-    if rotations.cos is not None:
+    if rotations.cos is not None and positions is not None:
         positions = tl.minimum(tl.maximum(positions, 0), rotations.last_position)
         starts = x.data + offsets[:, None]
         PAIRS: tl.constexpr = spec.rotary_dim // 2

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from fused_mqa.call.storage import CacheFormat
+
 # The running maximum before any key is seen. It is finite, so that a masked score minus it is -inf and not NaN.
 NO_SCORE = tl.constexpr(-3e38)
 
@@ -36,6 +38,9 @@ class DecodeSpec:
     chunk: int  # the `attention_chunk`
     leaves_long: bool  # whether a sequence of more than `Sizes.q_len` queries is another kernel's
     follows: str  # the kernel just before, if it is the call's own `append` or `prefill`
+    format: CacheFormat | None
+    gain: float  # of the rotation that is taken off the output
+    sums_late: bool  # summing along the keys may cross warps; under 16 bits that waits until the loop is over
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ class AppendSpec:
     rotary_dim: int
     interleaved: bool
     queries_advance: bool  # see Problem.is_masked
+    turns_q: bool  # whether q gets the keys' Hadamard rotation
+    format: CacheFormat | None
 
 
 class Lengths(NamedTuple):
@@ -88,10 +95,23 @@ class Factors(NamedTuple):
     q_descale: Any
     k_descale: Any
     v_descale: Any
-    centre: Any  # [kv_heads, head_dim]: what an FP8 `KVCache` has taken off its keys
+    centre: Any  # [kv_heads, head_dim]: what a `KVCache` has taken off its keys
+    hadamard: Any  # the rotation that its values have had
     sinks: Any
     scale: Any
     softcap: Any
+
+
+class Walk(NamedTuple):
+    """The tiles in `range(first_tile, end_tile, stride)` of one cache row and KV head."""
+
+    row: Any
+    kv_head: Any
+    first_tile: Any
+    end_tile: Any
+    stride: Any
+    extent: Any
+    tokens: Any  # of the query rows
 
 
 class Rotations(NamedTuple):

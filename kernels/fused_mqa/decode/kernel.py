@@ -24,10 +24,11 @@ from fused_mqa.common.addressing import (
 )
 from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink, dot, narrow, tanh
 from fused_mqa.common.sequences import highest_key, lowest_key
-from fused_mqa.decode import scheduler
-from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes
+from fused_mqa.decode import integer_loop, scheduler
+from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes, Walk
 from fused_mqa.decode.scheduler import Extent
 from fused_mqa.formats.cache import SCALE_UNIT, widen_byte
+from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import pdl
 
 
@@ -50,12 +51,12 @@ class _RowTile(NamedTuple):
 @triton.jit(do_not_specialize=Sizes._fields)
 def attend_kernel(
     q: View, cache: Cache, lengths: Lengths, q_descale: Descale, k_descale: Descale, v_descale: Descale,
-    centre: tl.tensor, sinks: tl.tensor, results: Destinations, scale: tl.tensor, softcap: tl.tensor, batch: tl.tensor,
-    q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor, cached: tl.tensor, new: tl.tensor, left: tl.tensor,
-    right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
+    centre: tl.tensor, hadamard: tl.tensor, sinks: tl.tensor, results: Destinations, scale: tl.tensor,
+    softcap: tl.tensor, batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor, cached: tl.tensor,
+    new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
-    factors = Factors(q_descale, k_descale, v_descale, centre, sinks, scale, softcap)
+    factors = Factors(q_descale, k_descale, v_descale, centre, hadamard, sinks, scale, softcap)
     HEAD_BLOCKS: tl.constexpr = spec.heads // spec.pack
     first_head, worker = tl.program_id(0) % HEAD_BLOCKS * spec.pack, tl.program_id(0) // HEAD_BLOCKS
     first_row = 0
@@ -70,7 +71,8 @@ def attend_kernel(
 
     if spec.batch_block:
         b_first, b_end, skip, budget = scheduler.persistent_share(lengths, sizes, worker, spec)
-        for step in range(b_end - b_first):
+        # What the integer loop hoisted out of here would cost it registers.
+        for step in tl.range(b_end - b_first, disable_licm=spec.format is not None):
             b = b_first + step
             extent = scheduler.extent_of(lengths, sizes, b, spec)
             tiles = scheduler.shared_tiles(extent, lengths, sizes, spec)
@@ -121,8 +123,7 @@ def _attend_piece(
     """Attends to a share of sequence b's tiles, and stores the result."""
     span, first, end, origin, diagonal = extent
     first_head, first_row = row_tile
-    scale, softcap, stride = factors.scale, factors.softcap, share.stride
-    FP8: tl.constexpr = cache.k.data.dtype.element_ty.is_fp8()
+    stride = share.stride
     kv_head, row = first_head // (spec.heads // spec.kv_heads), cache_row(cache, b)
     first_tile, end_tile = first // spec.block_k + share.skip, first // spec.block_k + share.stop
     if spec.tall and spec.row_mask:  # skip the tiles that none of this row tile's rows sees
@@ -135,83 +136,89 @@ def _attend_piece(
     rows = first_row + tl.arange(0, spec.block_q)
     tokens, heads = rows // spec.pack, first_head + rows % spec.pack
     dims, live = tl.arange(0, spec.block_d), tokens < span.length
-    in_head = within(dims, spec.head_dim)[None, :]
-    pointers = element_pointers(q, row_offsets(q, span.entry, span.start + tokens, heads), dims)
-    queries = tl.load(pointers, live[:, None] & in_head, other=0.0)
-    scale = scale * load_descale(factors.q_descale, b, kv_head) * load_descale(factors.k_descale, b, kv_head)
-    UNIT: tl.constexpr = 1.0 if cache.scales is None else SCALE_UNIT
-    scale = scale * UNIT / softcap if spec.softcap else scale * UNIT * LOG2_E
-    if factors.centre is not None:  # it lowers all of a row's scores alike, which a softcap, a sink and the LSE notice
-        centre = tl.load(factors.centre + kv_head * spec.head_dim + dims[None, :], in_head, other=0.0)
-        shift = tl.sum(queries.to(tl.float32) * centre, 1) * (scale * (1 / UNIT))
-    if FP8:
-        # e4m3 widens to float16 in one instruction a pair, so the products run in float16, whatever q's range.
-        queries = queries.to(tl.float32)
-        largest = tl.maximum(tl.max(tl.abs(queries), 1, keep_dims=True), 1e-30)
-        largest = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        queries, scale = (queries * (1 / largest)).to(tl.float16), scale * largest
-
-    if spec.pairs:
-        q_even, q_odd = tl.split(tl.reshape(queries, spec.block_q, spec.block_d // 2, 2))
-
-    row_first = tl.maximum(origin + lowest_key(diagonal + tokens, sizes.left, spec.chunk), first)
-    row_last = tl.minimum(origin + highest_key(diagonal + tokens, sizes.right, spec.chunk), end - 1)
-    ROWS: tl.constexpr = spec.block_q
-    KEYS: tl.constexpr = spec.block_k
-    WIDTH: tl.constexpr = spec.block_d // 2 if spec.pairs else spec.block_d
-    top = tl.full([ROWS], NO_SCORE, tl.float32)
-    # Summing along the keys crosses warps. FP8 has no time for that, so there it waits until the loop is over.
-    SUMS_LATE: tl.constexpr = FP8 and spec.block_q < 64
-    totals = tl.zeros([ROWS, KEYS if SUMS_LATE else 1], tl.float32)
-    out, out_odd = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
-    ahead = find_blocks(cache, row, first_tile * spec.block_k + tl.arange(0, spec.block_k), end)
-    for tile in range(first_tile, end_tile, stride):
-        keys = tile * KEYS + tl.arange(0, KEYS)
-        # Slots outside the range may hold anything, NaN too, so they are never read.
-        present = (keys >= first) & (keys < end) if spec.starts_late else keys < end
-        # Looked up a tile ahead, the pages leave all of Triton's pipeline stages to K and V.
-        blocks, ahead = ahead, find_blocks(cache, row, keys + stride * spec.block_k, end)
-        k = _load_tile(cache, cache.k, blocks, keys, kv_head, present, spec.head_dim, spec)
-        v = _load_tile(cache, cache.v, blocks, keys, kv_head, present, spec.v_dim, spec)
+    if spec.format is not None:
+        q_rows = row_offsets(q, span.entry, span.start + tokens, heads)
+        walk = Walk(row, kv_head, first_tile, end_tile, stride, extent, tokens)
+        out, lse = integer_loop.attend(q, q_rows, live, cache, factors, sizes, walk, spec)
+        out = words.saturated(out, results.out.dtype.element_ty)
+    else:
+        scale, softcap = factors.scale, factors.softcap
+        FP8: tl.constexpr = cache.k.data.dtype.element_ty.is_fp8()
+        in_head = within(dims, spec.head_dim)[None, :]
+        pointers = element_pointers(q, row_offsets(q, span.entry, span.start + tokens, heads), dims)
+        queries = tl.load(pointers, live[:, None] & in_head, other=0.0)
+        scale = scale * load_descale(factors.q_descale, b, kv_head) * load_descale(factors.k_descale, b, kv_head)
+        UNIT: tl.constexpr = 1.0 if cache.scales is None else SCALE_UNIT
+        scale = scale * UNIT / softcap if spec.softcap else scale * UNIT * LOG2_E
+        # The centre lowers all of a row's scores alike, which a softcap, a sink and the LSE notice.
+        if factors.centre is not None:
+            centre = tl.load(factors.centre + kv_head * spec.head_dim + dims[None, :], in_head, other=0.0)
+            shift = tl.sum(queries.to(tl.float32) * centre, 1) * (scale * (1 / UNIT))
+        if FP8:
+            # e4m3 widens to float16 in one instruction a pair, so the products run in float16, whatever q's range.
+            queries = queries.to(tl.float32)
+            largest = tl.maximum(tl.max(tl.abs(queries), 1, keep_dims=True), 1e-30)
+            largest = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+            queries, scale = (queries * (1 / largest)).to(tl.float16), scale * largest
 
         if spec.pairs:
-            scores = dot(q_even, tl.trans(widen_byte(k, False, spec.hopper)))
-            scores = dot(q_odd, tl.trans(widen_byte(k, True, spec.hopper)), scores) * scale
-        else:
-            scores = dot(queries, tl.trans(k.to(queries.dtype))) * scale
-        if cache.scales is not None:
-            at = token_offsets(cache, cache.scales, blocks, keys, kv_head)
-            words = tl.load(cache.scales.data + at, present, other=0)[None, :]
-            scores *= (words << 16).to(tl.float32, bitcast=True)
-        if spec.softcap:
-            if factors.centre is not None:
-                scores += shift[:, None]
-            scores = tanh(scores) * (softcap * LOG2_E)
-        if spec.row_mask:
-            visible = (keys[None, :] >= row_first[:, None]) & (keys[None, :] <= row_last[:, None])
-        else:
-            visible = present[None, :]
-        scores = tl.where(visible, scores, float("-inf"))
+            q_even, q_odd = tl.split(tl.reshape(queries, spec.block_q, spec.block_d // 2, 2))
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
-        top, totals = new_top, totals * decay + (probs if SUMS_LATE else tl.sum(probs, 1, keep_dims=True))
-        if cache.scales is not None:
-            probs *= (words & -0x10000).to(tl.float32, bitcast=True)
-        probs = narrow(probs, queries.dtype)
+        row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
+        ROWS: tl.constexpr = spec.block_q
+        KEYS: tl.constexpr = spec.block_k
+        WIDTH: tl.constexpr = spec.block_d // 2 if spec.pairs else spec.block_d
+        top = tl.full([ROWS], NO_SCORE, tl.float32)
+        totals = tl.zeros([ROWS, KEYS if spec.sums_late else 1], tl.float32)
+        out, out_odd = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+        ahead = find_blocks(cache, row, first_tile * spec.block_k + tl.arange(0, spec.block_k), end)
+        for tile in range(first_tile, end_tile, stride):
+            keys = tile * KEYS + tl.arange(0, KEYS)
+            # Slots outside the range may hold anything, NaN too, so they are never read.
+            present = (keys >= first) & (keys < end) if spec.starts_late else keys < end
+            # Looked up a tile ahead, the pages leave all of Triton's pipeline stages to K and V.
+            blocks, ahead = ahead, find_blocks(cache, row, keys + stride * spec.block_k, end)
+            k = _load_tile(cache, cache.k, blocks, keys, kv_head, present, spec.head_dim, spec)
+            v = _load_tile(cache, cache.v, blocks, keys, kv_head, present, spec.v_dim, spec)
+
+            if spec.pairs:
+                scores = dot(q_even, tl.trans(widen_byte(k, False, spec.hopper)))
+                scores = dot(q_odd, tl.trans(widen_byte(k, True, spec.hopper)), scores) * scale
+            else:
+                scores = dot(queries, tl.trans(k.to(queries.dtype))) * scale
+            if cache.scales is not None:
+                at = token_offsets(cache, cache.scales, blocks, keys, kv_head)
+                scales = tl.load(cache.scales.data + at, present, other=0)[None, :]
+                scores *= (scales << 16).to(tl.float32, bitcast=True)
+            if spec.softcap:
+                if factors.centre is not None:
+                    scores += shift[:, None]
+                scores = tanh(scores) * (softcap * LOG2_E)
+            if spec.row_mask:
+                visible = (keys[None, :] >= row_first[:, None]) & (keys[None, :] <= row_last[:, None])
+            else:
+                visible = present[None, :]
+            scores = tl.where(visible, scores, float("-inf"))
+
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
+            top, totals = new_top, totals * decay + (probs if spec.sums_late else tl.sum(probs, 1, keep_dims=True))
+            if cache.scales is not None:
+                probs *= (scales & -0x10000).to(tl.float32, bitcast=True)
+            probs = narrow(probs, queries.dtype)
+            if spec.pairs:
+                out = dot(probs, widen_byte(v, False, spec.hopper), out * decay)
+                out_odd = dot(probs, widen_byte(v, True, spec.hopper), out_odd * decay)
+            else:
+                out = dot(probs, v.to(queries.dtype), out * decay)
+
         if spec.pairs:
-            out = dot(probs, widen_byte(v, False, spec.hopper), out * decay)
-            out_odd = dot(probs, widen_byte(v, True, spec.hopper), out_odd * decay)
-        else:
-            out = dot(probs, v.to(queries.dtype), out * decay)
-
-    if spec.pairs:
-        out = tl.interleave(out, out_odd)
-    total = tl.sum(totals, 1)
-    out *= (load_descale(factors.v_descale, b, kv_head) * UNIT / tl.where(total == 0, 1, total))[:, None]
-    lse = tl.where(total == 0, float("-inf"), top + tl.log2(tl.where(total == 0, 1, total)))
-    if factors.centre is not None and not spec.softcap:
-        lse += shift
+            out = tl.interleave(out, out_odd)
+        total = tl.sum(totals, 1)
+        out *= (load_descale(factors.v_descale, b, kv_head) * UNIT / tl.where(total == 0, 1, total))[:, None]
+        lse = tl.where(total == 0, float("-inf"), top + tl.log2(tl.where(total == 0, 1, total)))
+        if factors.centre is not None and not spec.softcap:
+            lse += shift
     if factors.sinks is not None:  # they count once, with the sequence's first tile
         kept, lse = add_sink(lse, tl.load(factors.sinks + heads, live & (share.skip == 0), other=float("-inf")))
         out *= kept[:, None]

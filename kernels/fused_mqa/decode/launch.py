@@ -48,7 +48,7 @@ class Step:
         self._k_steps, self._v_steps = _constant_steps(k, paged), _constant_steps(v, paged)
         self._scale_steps = _constant_steps(problem.encoding.scales, paged) if problem.encoding else ()
         self._page_size, self._alignment = tl.constexpr(k.shape[1] if paged else None), tl.constexpr(alignment)
-        self._append = _Append.if_needed(problem, hopper)
+        self._append = _Append.if_needed(problem, hopper, for_decode=isinstance(attention, tuple))
         self._attend: _Attend | None = None
         self._batch, self._q_len, self._workers = problem.sequences, 0 if problem.q is None else problem.q.shape[1], 1
         if isinstance(attention, tuple):
@@ -143,17 +143,20 @@ def _kinds(steps: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class _Append:
-    """Writes k and v, if any, into the cache. Returns q as the attention kernel should see it."""
+    """Writes k and v, if any, into the cache. Returns q as the attention kernel should see it.
+
+    Only the decode kernel reads rotated keys, so for any other q gets RoPE alone.
+    """
 
     @staticmethod
-    def if_needed(problem: Problem, hopper: bool) -> "_Append | None":
-        has_hadamard = problem.encoding is not None and problem.encoding.hadamard is not None
-        rotates_q = problem.q is not None and (problem.rotary is not None or has_hadamard)
+    def if_needed(problem: Problem, hopper: bool, for_decode: bool) -> "_Append | None":
+        turns_q = for_decode and problem.encoding is not None and problem.encoding.hadamard is not None
+        rotates_q = problem.q is not None and (problem.rotary is not None or turns_q)
         blocks = (_blocks(problem.q) if rotates_q else 0) + (_blocks(problem.new.k) if problem.new else 0)
         programs = blocks and blocks * problem.sequences
-        return _Append(problem, hopper, rotates_q, programs) if programs else None
+        return _Append(problem, hopper, rotates_q, for_decode, programs) if programs else None
 
-    def __init__(self, problem: Problem, hopper: bool, rotates_q: bool, programs: int) -> None:
+    def __init__(self, problem: Problem, hopper: bool, rotates_q: bool, for_decode: bool, programs: int) -> None:
         rotary, head_dim = problem.rotary, problem.head_dim
         spec = AppendSpec(
             hopper=hopper,
@@ -165,24 +168,30 @@ class _Append:
             rotary_dim=0 if rotary is None else 2 * rotary.rotary_cos.shape[1],
             interleaved=rotary is not None and problem.options.rotary_interleaved,
             queries_advance=rotary is not None and problem.is_masked,
+            turns_q=for_decode,
+            format=problem.format,
         )
-        self._launch = kernel(append_kernel, spec, launch_pdl=hopper)[(programs,)]
+        self._kernel = kernel(append_kernel, spec, launch_pdl=hopper)
+        self._launch = None if problem.packs_q else self._kernel[(programs,)]
         self._gain = rotation.gain(head_dim, iterations=1) if problem.encoding else 1.0
-        self._q_shape = tuple(problem.q.shape) if rotates_q else None
-        # An FP8 cache's kernel rounds q itself, after scaling each row.
-        self._q_dtype = torch.float32 if problem.k.dtype == E4M3 else problem.lead.dtype
+        self._rotates_q = rotates_q
+        # Over a cache of under 16 bits the decode kernel rounds q itself, after scaling each row.
+        is_narrow = problem.k.dtype == E4M3 or (for_decode and problem.format is not None)
+        self._q_dtype = torch.float32 if is_narrow else problem.lead.dtype
 
     def __call__(self, problem: Problem, cache: Cache, lengths: Lengths, descales: Any, sizes: Sizes) -> Tensor:
         q, new, (_, k_descale, v_descale) = problem.q, problem.new, descales
         source = rotated = None
-        if self._q_shape is not None:
+        if self._rotates_q:
             source = view(q)
-            q = rotated = q.new_empty(self._q_shape, dtype=self._q_dtype)
+            q = rotated = q.new_empty(q.shape, dtype=self._q_dtype)
+        if (launch := self._launch) is None:  # packed queries have no RoPE and no new keys, so they are as one sequence
+            launch, sizes = self._kernel[(_blocks(q),)], sizes._replace(q_len=q.shape[1])
         cos, sin, origins = (x if x is None else x.contiguous() for x in problem.rotary or Rotary())
-        _, hadamard, centre = problem.encoding or (None, None, None)
+        _, hadamard, centre, _ = problem.encoding or (None, None, None, None)
         rotations = Rotations(cos, sin, None if cos is None else cos.shape[0] - 1, origins, hadamard, self._gain)
         k, v, centre = (view(new.k), view(new.v), centre) if new else (None, None, None)
-        self._launch(source, rotated, k, v, cache, lengths, k_descale, v_descale, centre, rotations, *sizes)
+        launch(source, rotated, k, v, cache, lengths, k_descale, v_descale, centre, rotations, *sizes)
         return q
 
 
@@ -207,9 +216,11 @@ class _Attend:
         options, out, v_dim = problem.options, problem.out, problem.v_dim
         row_mask = shape.q_len > 1 and problem.is_masked
         starts_late = problem.has_left_edge or problem.cache.cache_leftpad is not None
-        pairs = shape.element_size == 1 and alignment > 1 and all(map(_has_pairs, (problem.k, problem.v)))
+        pairs = problem.k.dtype == E4M3 and alignment > 1 and all(map(_has_pairs, (problem.k, problem.v)))
         softcap = options.softcap > 0
-        features = row_mask, starts_late, softcap, pairs, options.attention_chunk, leaves_long, follows
+        self._turns_back = bool(problem.format and problem.encoding and problem.encoding.hadamard is not None)
+        gain = rotation.gain(shape.head_dim, iterations=self._turns_back)
+        features = row_mask, starts_late, softcap, pairs, gain, options.attention_chunk, leaves_long, follows
         chosen = _kernels(shape, tiling, v_dim, hopper, *features)
         self._attend, self._workspace = chosen.attend[chosen.attend_grid], chosen.workspace
         self._combine = chosen.combine[chosen.combine_grid] if tiling.workers > 1 else None
@@ -233,9 +244,10 @@ class _Attend:
     ) -> None:
         partials = None if self._combine is None else q.new_empty(self._workspace, dtype=torch.float32)
         centre = problem.encoding.centre if self._needs_centre and problem.encoding else None
+        hadamard = problem.encoding.hadamard if self._turns_back and problem.encoding else None
         results, sinks = Destinations(*into, partials), contiguous(problem.sinks)
         source = View(q, 0, *q.stride()[1:]) if self._packs_q else View(q, *q.stride())
-        self._attend(source, cache, lengths, *descales, centre, sinks, results, *self._scalars, *sizes)
+        self._attend(source, cache, lengths, *descales, centre, hadamard, sinks, results, *self._scalars, *sizes)
         if self._combine is not None:
             self._combine(lengths, results, *sizes)
 
@@ -268,6 +280,7 @@ def _kernels(
     starts_late: bool,
     softcap: bool,
     pairs: bool,
+    gain: float,
     chunk: int,
     leaves_long: bool,
     follows: str,
@@ -293,13 +306,18 @@ def _kernels(
         chunk=chunk,
         leaves_long=leaves_long,
         follows=follows,
+        format=shape.format,
+        gain=gain,
+        sums_late=shape.element_size == 1 and tiling.block_q < (min(32, 16 * tiling.warps) if shape.format else 64),
     )
     # Triton keeps one buffer fewer than it has stages.
     stages = tiling.prefetch + 1
-    # Two programs on an SM leave registers for the combine kernel, which does its arithmetic while they run.
-    registers = 208 if tiling.per_sm == 2 else 255
-    warps = 4 * tiling.warpgroups
-    attend = kernel(attend_kernel, spec, launch_pdl=hopper, num_warps=warps, num_stages=stages, maxnreg=registers)
+    # Programs that share an SM leave registers for the combine kernel, which does its arithmetic while they run.
+    is_crowded = shape.format is not None and tiling.block_q * tiling.block_d > 32 * 128
+    registers = 208 if tiling.per_sm > 1 and not is_crowded else 255
+    attend = kernel(
+        attend_kernel, spec, launch_pdl=hopper, num_warps=tiling.warps, num_stages=stages, maxnreg=registers
+    )
     workers = tiling.workers * (1 if tiling.persistent else shape.batch)
 
     rows, jobs = shape.q_len * shape.heads, min(shape.batch, workers - 1)

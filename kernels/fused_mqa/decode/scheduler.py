@@ -75,6 +75,14 @@ def part_of(whole: Extent, done: tl.tensor, sizes: Sizes, spec: tl.constexpr) ->
 
 
 @triton.jit
+def visible_slots(extent: Extent, tokens: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> tuple:
+    """The first and the last slot that each of these query tokens sees."""
+    _, first, end, origin, diagonal = extent
+    first = tl.maximum(origin + sequences.lowest_key(diagonal + tokens, sizes.left, spec.chunk), first)
+    return first, tl.minimum(origin + sequences.highest_key(diagonal + tokens, sizes.right, spec.chunk), end - 1)
+
+
+@triton.jit
 def count_tiles(extent: Extent, spec: tl.constexpr) -> tl.tensor:
     """At least one, so that some worker writes the zeros of an empty sequence."""
     return tl.maximum(tl.cdiv(extent.end, spec.block_k) - extent.first // spec.block_k, 1)

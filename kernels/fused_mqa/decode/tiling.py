@@ -5,9 +5,10 @@ import math
 from typing import NamedTuple
 
 from fused_mqa.call.problem import Problem
+from fused_mqa.call.storage import CacheFormat
 from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv, next_power_of_2
-from fused_mqa.config import KernelConfig, UnsupportedError
+from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
 
 # The persistent schedule keeps every length in registers. One of these sizes is compiled, not one per batch size.
 _BATCH_BLOCKS = (128, 1024, 4096)
@@ -24,8 +25,9 @@ class DecodeShape(NamedTuple):
     kv_heads: int
     head_dim: int
     keys: int  # the most that a sequence's queries can see, in whole tiles of the smallest size
-    element_size: int  # of the cache
+    element_size: int  # of the cache; 1 for any integer codes
     paged: bool
+    format: CacheFormat | None = None
 
 
 class Tiling(NamedTuple):
@@ -33,7 +35,7 @@ class Tiling(NamedTuple):
     block_k: int
     block_d: int
     prefetch: int
-    warpgroups: int
+    warps: int
     pack_gqa: bool
     pack: int
     batch_block: int  # see DecodeSpec
@@ -50,7 +52,7 @@ class Tiling(NamedTuple):
             block_q=self.block_q,
             block_k=self.block_k,
             prefetch=self.prefetch,
-            num_warpgroups=self.warpgroups,
+            num_warpgroups=self.warps // 4 or None,
             persistent=self.persistent,
             pack_gqa=self.pack_gqa,
             path=path,
@@ -68,7 +70,8 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, q_len:
     assert problem.cache
     (_, _, heads, head_dim), k, options, step = problem.q.shape, problem.k, problem.options, _TILE_SIZES[0]
     keys, paged = cdiv(visible_keys(problem, q_len), step) * step, problem.cache.page_table is not None
-    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, k.itemsize, paged)
+    size = 1 if problem.format else k.itemsize
+    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, problem.format)
     return shape, _choose(shape, wanted, options.num_splits, options.sm_margin, gpu)
 
 
@@ -80,23 +83,30 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     _check_config(shape, config, num_splits)
     pack_gqa = config.pack_gqa is not False
     pack = shape.heads // shape.kv_heads if pack_gqa else 1
-    rows, block_d = shape.q_len * pack, max(32, next_power_of_2(shape.head_dim))
+    rows, codes = shape.q_len * pack, shape.format
+    block_d = padded_dim(shape.head_dim) if codes else max(32, next_power_of_2(shape.head_dim))
     load = shape.batch * shape.heads // pack * cdiv(shape.keys, 128) / sms  # tiles of 128 keys for each SM
     block_q = config.block_q or _best_rows(shape, rows, block_d, load)
-    key_bytes = 2 * block_d * shape.element_size
+    key_bytes = block_d * (codes.keys.bits + codes.values.bits) // 8 if codes else 2 * block_d * shape.element_size
     # With pages, each key that a thread loads has an address of its own, and one warpgroup runs out of registers.
     is_large = block_q * block_d > 64 * 256 or block_q >= 128 or (shape.paged and block_q >= 32 and key_bytes >= 512)
-    warpgroups = config.num_warpgroups or (2 if is_large else 1)
+    warps = 4 * (config.num_warpgroups or (2 if is_large else 1))
+    # Where a part of V is no wider than the tile is tall, Triton deals out rows, 16 to a warp. Further warps would
+    # only repeat the work of the first.
+    if codes and block_d // codes.values.parts <= block_q < 64 and not config.num_warpgroups:
+        warps = block_q // 16
 
     def shared_bytes(block_k: int, prefetch: int) -> int:
-        """K/V buffers, Q, P, and for wgmma a tile widened from FP8; the rest is small."""
+        """K/V buffers, Q, P, and for wgmma a widened tile; or after those a part of V's rotation."""
         if shape.element_size == 2 and block_q >= 64 and limits.capability >= (9, 0):
             # wgmma reads its tile where it lies, beside those in flight, and takes P from registers.
             return (prefetch + 1) * block_k * key_bytes + 2 * block_q * block_d + 2048
         widened = 4 * block_k * block_d if shape.element_size == 1 and block_q >= 64 else 0
-        return prefetch * block_k * (key_bytes + 8) + 2 * block_q * (block_d + block_k) + widened + 4096
+        in_loop = prefetch * block_k * (key_bytes + 8) + 2 * block_q * (block_d + block_k) + widened
+        return max(in_loop, 2 * (block_d + block_q) * block_d // codes.values.parts if codes else 0) + 4096
 
     most_keys, depth = (config.block_k, 2) if config.block_k else _best_keys(shape, block_q, block_d, load)
+    most_keys = most_keys if warps >= 4 else 64
     prefetch = config.prefetch or depth
     sizes = [config.block_k] if config.block_k else [size for size in (128, 64, 32) if size <= most_keys]
     block_k = next((size for size in sizes if shared_bytes(size, prefetch) <= limits.shared_bytes), sizes[-1])
@@ -110,7 +120,10 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     tiles = max(1, cdiv(shape.keys, block_k))
     is_short = shape.batch * row_tiles * tiles <= 4 * sms
     # Small tiles leave one program too few bytes in flight, and widening FP8 keeps it too busy to ask for more.
-    per_sm = 2 if 2 * shared <= limits.shared_bytes and block_q <= 32 and warpgroups == 1 and not is_short else 1
+    is_small = block_q <= (64 if codes else 32) and warps <= 4
+    per_sm = 2 if 2 * shared <= limits.shared_bytes and is_small and not is_short else 1
+    if warps < 4:  # as many warps on an SM as otherwise
+        per_sm = max(1, min(per_sm * 4 // warps, limits.shared_bytes // shared))
     resident, persistent = per_sm * sms, config.persistent
     if persistent is None:  # balancing by length takes a microsecond, which a few short sequences do not win back
         may_differ = shape.batch > 16 or (shape.batch > 1 and not is_short)
@@ -125,7 +138,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
         batch_block, workers = 0, min(num_splits or resident // (row_tiles * shape.batch), tiles)
     fills_sm = (per_sm + 1) * shared > limits.shared_bytes
     return Tiling(
-        block_q, block_k, block_d, prefetch, warpgroups, pack_gqa, pack, batch_block, max(1, workers), per_sm, fills_sm
+        block_q, block_k, block_d, prefetch, warps, pack_gqa, pack, batch_block, max(1, workers), per_sm, fills_sm
     )
 
 
@@ -134,11 +147,13 @@ def _best_rows(shape: DecodeShape, rows: int, block_d: int, load: float) -> int:
     small = 1 if shape.element_size == 2 else 16 if shape.batch == 1 else 2
     if rows <= 32 and load <= small:
         return 16
-    return min(max(16, next_power_of_2(rows)), 128 if block_d <= 128 else 64)
+    return min(max(16, next_power_of_2(rows)), 128 if block_d <= 128 else 32 if shape.format else 64)
 
 
 def _best_keys(shape: DecodeShape, block_q: int, block_d: int, load: float) -> tuple[int, int]:
     """`block_k` and `prefetch`, as `fabench tune` finds them on an H100."""
+    if shape.format:
+        return 64 if block_d > 128 or block_q >= 64 else 128, 2
     if shape.element_size == 1:
         # Until the cache is very large, one program with three tiles in flight beats two programs with two each.
         return 64 if block_d > 128 else 128, 3 if block_q == 32 and 4 < load <= 128 else 2

@@ -20,7 +20,7 @@ class Chunks:
     """A `decode.launch.Attention`, for problems of one `Step.layout`."""
 
     def __init__(self, problem: Problem, hopper: bool, route: Route) -> None:
-        self._route, out = route, problem.out
+        self._route, self._hopper, out = route, hopper, problem.out
         self._copied: Prefill | None = None
         self._in_place: Prefill | None = None
         self._decode = self._shortest = None
@@ -50,17 +50,20 @@ class Chunks:
                 self._decode(problem, (out, lse))
             if finish:
                 finish()
+        elif self._route.decode:
+            self._decode = self._decode or Step(rest, self._hopper, self._route.decode)
+            self._decode(rest, (out, lse))
         return out, lse
 
     def _attend_to_copy(self, problem: Problem, out: Tensor, lse: Tensor | None) -> Problem:
         """Returns the problem of the requests that are left."""
-        _, in_place, tiles, places = self._route
+        decode, in_place, tiles, places, least = self._route
         assert tiles
-        chosen, others = staging.choose(problem, places, takes_all=in_place is None)
+        chosen, others = staging.choose(problem, places, least)
         if not problem.options.fp8:
             chosen = staging.gather(chosen)
         self._copied = self._copied or Prefill(chosen, tiles)
-        clears = None if in_place else unowned.out_rows(problem, out)
+        clears = None if in_place or decode else unowned.out_rows(problem, out)
         if finish := self._copied.start(chosen, Target(tables_of(chosen), out, lse, clears)):
             finish()
         return replace(in_16_bits(problem), packing=(problem.packing or Packing())._replace(seqused_q=others))

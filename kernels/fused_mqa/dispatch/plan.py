@@ -68,6 +68,8 @@ class Planner:
             _, tiling = route.decode
             config = tiling.as_config(path)
             details.append(("workers" if tiling.persistent else "num_splits", tiling.workers))
+            if config.num_warpgroups is None:
+                details.append(("warps", tiling.warps))
         else:
             config = route.tiles.config
         if options.fp8 and (route.copied or not problem.cache):

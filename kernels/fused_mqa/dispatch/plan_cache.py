@@ -113,6 +113,7 @@ def _key(problem: Problem, options: Options) -> tuple[Any, Any]:
     traits = [
         options, type(left), type(right), problem.host_length is None, tuning.table_file(), *map(type, options),
         k_heads, k_dim, k.dtype, k.device, k.data_ptr() % 16, v_heads, v_dim, v.dtype, v.device, v.data_ptr() % 16,
+        problem.format,
     ]  # fmt: skip
     extents = [problem.bounds, k_shape, k.stride(), v_shape, v.stride()]
     if q is not None:

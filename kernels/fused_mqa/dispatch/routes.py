@@ -9,6 +9,7 @@ The host knows only bounds, so it decides which kernels to launch. Each request 
 | Anything else                                 | `in_place`: the prefill kernel, over the cache           |
 
 Beside chunks, the Hopper prefill kernel also takes the requests of a few rows, unless their keys are few too.
+No prefill kernel reads integer codes in place, so there `decode` takes whatever is not copied.
 Each kernel is right for any length, so bounds that are wrong cost only time.
 """
 
@@ -42,6 +43,7 @@ class Route(NamedTuple):
     in_place: Tiles | None = None
     copied: Tiles | None = None
     most_copies: int = 0
+    shortest_copied: int = 0
 
     @property
     def tiles(self) -> Tiles | None:
@@ -55,6 +57,8 @@ class Route(NamedTuple):
 
 def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
     """Fills in what `wanted` leaves open."""
+    if problem.format:
+        return _over_codes(problem, wanted, gpu, hopper)
     if _is_plain_prefill(problem, gpu):
         return Route(in_place=prefill.configure(problem, wanted, gpu, hopper))
     if _suits_prefill(problem, hopper):
@@ -123,10 +127,24 @@ def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, ho
         copied, wanted = prefill.configure(problem, wanted, gpu, hopper, listed=True), others
         if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
             return Route(copied=copied, most_copies=count)
-        route = Route(copied=copied, most_copies=staging.most_copies(problem))
+        route = Route(None, None, copied, staging.most_copies(problem), staging.LEAST_TOKENS)
     in_place = prefill.configure(in_16_bits(problem), wanted, gpu, by_tma, listed=True, page_size=problem.page_size)
     # The Hopper kernel reads long caches as fast as decode does, and beside the chunks instead of after them.
     if problem.is_even or not problem.packs_q or (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS):
         return route._replace(in_place=in_place)
     decode = tiling.configure(problem, others, gpu, max(_MIXED_DECODE_ROWS // problem.group, 1))
     return route._replace(decode=decode, in_place=in_place)
+
+
+def _over_codes(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
+    count, asks_for_splits = problem.sequences, problem.options.num_splits > 1 and not problem.packs_q
+    if problem.max_q < staging.LEAST_TOKENS or count > MAX_REQUESTS or asks_for_splits:
+        return decode_alone(problem, wanted, gpu)
+    copied = prefill.configure(problem, wanted, gpu, hopper, listed=True)
+    if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
+        return Route(copied=copied, most_copies=count)
+    # Packed requests are mostly single tokens, for which a tile as tall as the longest would be empty.
+    tokens = max(_MIXED_DECODE_ROWS // problem.group, 1) if problem.packs_q and not problem.is_even else problem.max_q
+    decode = tiling.configure(problem, wanted and KernelConfig(pack_gqa=wanted.pack_gqa), gpu, tokens)
+    least = min(tokens + 1, staging.LEAST_TOKENS)
+    return Route(decode, None, copied, staging.most_copies(problem, least), least)

@@ -26,7 +26,8 @@ def key_for(problem: Problem, kernel: str, path: str) -> str:
     if kernel == "decode":
         assert problem.cache
         keys = visible_keys(problem, problem.max_q)
-        traits = ["fp8" * (problem.k.dtype == E4M3), "paged" * (problem.cache.page_table is not None)]
+        stored = problem.format.name if problem.format else "fp8" * (problem.k.dtype == E4M3)
+        traits = [stored, "paged" * (problem.cache.page_table is not None)]
     else:
         keys, precision = problem.max_k, "int8" if options.qk_int8 else "fp8" * options.fp8
         traits = [precision, _MASKS.get(options.window_size, "window"), "packed" * (problem.packing is not None)]

@@ -61,7 +61,7 @@ def _attempt(problem: Problem, call: Callable[[Any, Problem], Any]) -> Any:
     # Over an e4m3 cache it would round the softmax weights, which we do not.
     if problem.rotary or problem.v_dim != problem.head_dim or (problem.cache and problem.k.dtype == E4M3):
         return None
-    if problem.packing and not (problem.packs_q and problem.packs_k):
+    if problem.format or (problem.packing and not (problem.packs_q and problem.packs_k)):
         return None
     # Builds differ in whether they have these, and some ignore them in silence.
     if problem.sinks is not None or problem.options.attention_chunk:

@@ -82,10 +82,11 @@ def read(problem: Problem, row: int, length: int) -> tuple[Tensor, Tensor]:
     """A cache row's first keys and values in float32, with a `KVCache`'s encoding undone."""
     assert problem.cache
     table = problem.cache.page_table
-    k, v = (reference.read_cache(x, row, length, table).float() for x in (problem.k, problem.v))
+    k, v = (reference.read_cache(x, row, length, table) for x in (problem.k, problem.v))
     if problem.encoding is None:
-        return k, v
-    return cache.decode(k, v, reference.read_cache(problem.encoding.scales, row, length, table), problem.encoding)
+        return k.float(), v.float()
+    scales = reference.read_cache(problem.encoding.scales, row, length, table)
+    return cache.decode(k, v, scales, problem.encoding, problem.format)
 
 
 def spans(offsets: Tensor | None, used: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,7 +121,7 @@ def _append(problem: Problem) -> Problem:
             q = _rotate(problem, q.to(problem.out_dtype), origins + steps)
     where = before, after - before, problem.cache.cache_batch_idx, problem.cache.page_table
     if problem.encoding:
-        k, v, words = cache.encode(k, v, problem.encoding)
+        k, v, words = cache.encode(k, v, problem.encoding, problem.format)
         reference.write_cache(problem.encoding.scales, words, *where)
     _, k_descale, v_descale = problem.descales or Descales()
     for target, x, descale in ((problem.k, k, k_descale), (problem.v, v, v_descale)):
@@ -158,6 +159,8 @@ def _attend(problem: Problem) -> Results:
     for sequence, (queries, keys) in enumerate(_sequences(problem)):
         if problem.cache:
             k, v = (x[None, keys[1]] for x in read(problem, keys[0].start, keys[1].stop))
+            if problem.format:  # rounding may have carried a value past the largest float16
+                v = v.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
         else:
             k, v = problem.k[keys], problem.v[keys]
         operands = zip((problem.q[queries], k, v), problem.descales or Descales(), strict=True)

@@ -1,7 +1,8 @@
-"""How a cache holds e4m3: the kernels' side, and the same in PyTorch.
+"""How a cache holds e4m3, on the kernels' side; and in PyTorch, how it holds that or the codes of `formats.integer`.
 
 A caller's own cache has a descale for each sequence and head. A `KVCache` has an `Encoding` instead: a key is stored as
-`(k @ rotation - centre) / scale` and a value as `v / scale`, with a scale for each token and head.
+`(k @ rotation - centre) / scale` and a value as `v / scale`, with a scale for each token and head. Integer codes
+have no exponent to take up an outlier, so there the value is rotated too.
 """
 
 import torch
@@ -9,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fused_mqa.call.storage import Encoding
+from fused_mqa import reference
+from fused_mqa.call.storage import CacheFormat, Encoding
 from fused_mqa.common.primitives import E4M3_MAX, power_of_two_above
 from fused_mqa.formats import rotation
 
@@ -49,8 +51,8 @@ def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl
     return wide
 
 
-def centre_of(keys: Tensor, is_token: Tensor, encoding: Encoding) -> Tensor:
-    """The `centre` for keys like these, which are [token, kv_head, dim] and count where `is_token`.
+def set_centre(keys: Tensor, is_token: Tensor, encoding: Encoding) -> None:
+    """Sets the `centre` for keys like these, which are [token, kv_head, dim] and count where `is_token`.
 
     Softmax ignores a vector that all keys share, but rounding does not: its error grows with the whole key. So each
     channel loses its mean, or as much of that as enlarges no key: a small one, such as a first token's, may hold most
@@ -61,22 +63,40 @@ def centre_of(keys: Tensor, is_token: Tensor, encoding: Encoding) -> Tensor:
     keys = keys.masked_fill(is_absent, 0)
     centre = (keys.sum(0) / count).clamp(2 * greatest.clamp(max=0), 2 * least.clamp(min=0))
     chance = 4 * keys.abs().sum(0).mean(1, keepdim=True) / count**1.5
-    return _rotated(torch.where(centre.abs() > chance, centre, 0), encoding)
+    encoding.centre.copy_(_rotated(torch.where(centre.abs() > chance, centre, 0), encoding))
+    if encoding.plain_centre is not None:
+        encoding.plain_centre.copy_(_rotated(encoding.centre, encoding, inverse=True))
 
 
-def encode(k: Tensor, v: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor, Tensor]:
+def clear_centre(encoding: Encoding) -> None:
+    encoding.centre.zero_()
+    if encoding.plain_centre is not None:
+        encoding.plain_centre.zero_()
+
+
+def encode(k: Tensor, v: Tensor, encoding: Encoding, codes: CacheFormat | None) -> tuple[Tensor, Tensor, Tensor]:
     """For float32 k and v, [..., kv_head, dim]: what is left to round of each, and the words that hold their scales."""
-    both = torch.stack([_rotated(k, encoding) - encoding.centre, v], -1)
+    k = _rotated(k, encoding) - encoding.centre
+    if codes:
+        k, k_step = reference.quantise(k, codes.keys.bits, codes.keys.widest_step)
+        v, v_step = reference.quantise(_rotated(v, encoding), codes.values.bits, codes.values.widest_step)
+        return k, v, torch.stack([k_step, v_step], -1).view(torch.int32)[..., 0]
+    both = torch.stack([k, v], -1)
     needed = both.abs().amax(-2, keepdim=True) / (E4M3_MAX.value * SCALE_UNIT.value)
     scales = needed.clamp(min=LEAST_SCALE.value).log2().ceil().exp2().clamp(max=GREATEST_SCALE.value)
     k, v = (both / (scales * SCALE_UNIT.value)).unbind(-1)
     return k, v, scales.bfloat16().view(torch.int32)[..., 0, 0]
 
 
-def decode(k: Tensor, v: Tensor, words: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
-    """The inverse of `encode`."""
-    k_scale, v_scale = (words[..., None].view(torch.bfloat16).float() * SCALE_UNIT.value).split(1, -1)
-    return _rotated(k * k_scale + encoding.centre, encoding, inverse=True), v * v_scale
+def decode(k: Tensor, v: Tensor, words: Tensor, encoding: Encoding, codes: CacheFormat | None) -> tuple[Tensor, Tensor]:
+    """The inverse of `encode`, in float32."""
+    k_scale, v_scale = words[..., None].view(torch.bfloat16).float().unbind(-1)
+    if codes:
+        k = reference.dequantise(k, k_scale, codes.keys.bits)
+        v = _rotated(reference.dequantise(v, v_scale, codes.values.bits), encoding, inverse=True)
+    else:
+        k, v = (x.float() * (scale * SCALE_UNIT.value)[..., None] for x, scale in ((k, k_scale), (v, v_scale)))
+    return _rotated(k + encoding.centre, encoding, inverse=True), v
 
 
 def _rotated(x: Tensor, encoding: Encoding, inverse: bool = False) -> Tensor:

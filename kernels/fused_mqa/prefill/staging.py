@@ -1,7 +1,8 @@
 """Long chunks over a cache, computed from a copy of their keys and values.
 
-A copy in 8 bits serves `fp8=True`, and one in 16 bits a cache that TMA cannot read in place. The host does not know the
-lengths, so it sets room aside by their bounds, and the device gives that to the long requests in turn.
+A copy in 8 bits serves `fp8=True`, and one in 16 bits a cache that TMA cannot read in place, such as one of integer
+codes. The host does not know the lengths, so it sets room aside by their bounds, and the device gives that to the long
+requests in turn.
 """
 
 from dataclasses import replace
@@ -16,9 +17,11 @@ from fused_mqa.call.storage import Cached, Descales, Packing
 from fused_mqa.common import devices, rows, sequences
 from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.common.launcher import kernel
-from fused_mqa.common.primitives import widen
+from fused_mqa.common.primitives import narrow, widen
 from fused_mqa.common.rows import Strided
 from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
+from fused_mqa.formats import rotation
+from fused_mqa.formats.integer import words
 
 # A copy costs about as much as attending with this many tokens saves.
 LEAST_TOKENS = 128
@@ -75,9 +78,9 @@ def choose_kernel(
 
 @triton.jit(do_not_specialize=rows.SIZES)
 def gather_kernel(
-    k: Strided, v: Strided, k_out: Strided, v_out: Strided, tables: Tables, count: tl.tensor, q_rows: tl.tensor,
-    k_rows: tl.tensor, heads: tl.tensor, size: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr,
-    dim: tl.constexpr,
+    k: Strided, v: Strided, k_out: Strided, v_out: Strided, steps: Strided, hadamard: tl.tensor, centre: tl.tensor,
+    tables: Tables, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, size: tl.constexpr,
+    head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, codes: tl.constexpr, gain: tl.constexpr,
 ) -> None:  # fmt: skip
     batch = Batch(tables, count, q_rows, k_rows)
     for job in range(
@@ -87,8 +90,26 @@ def gather_kernel(
         sequence, span, first, _ = rows.piece(batch, job // heads, size, False)
         token, packed = first + tl.arange(0, size), Span(sequence * 0, tl.load(tables.cu_k + sequence), span.length)
         exists = token < span.length
-        _copy(rows.starts(k, span, token, head), rows.starts(k_out, packed, token, head), exists, head_dim, dim)
-        _copy(rows.starts(v, span, token, head), rows.starts(v_out, packed, token, head), exists, v_dim, dim)
+        if codes is None:
+            _copy(rows.starts(k, span, token, head), rows.starts(k_out, packed, token, head), exists, head_dim, dim)
+            _copy(rows.starts(v, span, token, head), rows.starts(v_out, packed, token, head), exists, v_dim, dim)
+        else:
+            K: tl.constexpr = codes.keys
+            V: tl.constexpr = codes.values
+            k_step, v_step = words.split_steps(tl.load(rows.starts(steps, span, token, head), exists[:, None], other=0))
+            column = tl.arange(0, dim)[None, :]
+            keys = words.levels(rows.starts(k, span, token, head), exists, hadamard, K, head_dim, dim) * (k_step * gain)
+            keys += tl.load(centre + head * head_dim + column, column < head_dim, other=0.0)
+            _store(rows.starts(k_out, packed, token, head), keys, exists, head_dim)
+            values = words.levels(rows.starts(v, span, token, head), exists, hadamard, V, v_dim, dim) * (v_step * gain)
+            _store(rows.starts(v_out, packed, token, head), values, exists, v_dim)
+
+
+@triton.jit
+def _store(target: tl.tensor, x: tl.tensor, exists: tl.tensor, width: tl.constexpr) -> None:
+    column = tl.arange(0, x.shape[1])[None, :]
+    DTYPE: tl.constexpr = target.dtype.element_ty
+    tl.store(target + column, narrow(words.saturated(x, DTYPE), DTYPE), exists[:, None] & (column < width))
 
 
 @triton.jit
@@ -104,21 +125,24 @@ def room_for(problem: Problem, requests: int) -> int:
     return max(problem.capacity, min(requests * problem.capacity, _ROOM_BYTES // key_bytes))
 
 
-def most_copies(problem: Problem) -> int:
+def most_copies(problem: Problem, least: int = LEAST_TOKENS) -> int:
     """How many requests can be long. It is rounded up, so that few numbers of tokens need plans of their own."""
-    most = next_power_of_2(problem.q.shape[1] // LEAST_TOKENS) if problem.packs_q else problem.sequences
+    most = next_power_of_2(problem.q.shape[1] // least) if problem.packs_q else problem.sequences
     return min(most, problem.sequences)
 
 
-def choose(problem: Problem, places: int, takes_all: bool) -> tuple[Problem, Tensor]:
-    """The problem of the chosen requests, still over the cache, and how many queries are left of each request."""
+def choose(problem: Problem, places: int, least: int) -> tuple[Problem, Tensor]:
+    """Chooses among requests of `least` queries or more.
+
+    Returns the problem of those, still over the cache, and how many queries are left of each request.
+    """
     assert problem.cache
     room = room_for(problem, places)
     # Rows of whole 16 bytes, since Triton specialises on alignment.
     tables = problem.q.new_empty((8, 4 * cdiv(problem.sequences + 1, 4)), dtype=torch.int32)
     cu_q, cu_k, used, starts, ends, entries, origins, others = tables.unbind()
     packing = Packing(cu_q[: places + 1] if problem.packs_q else None, cu_k, used)
-    limits = problem.reach[0], 0 if takes_all else LEAST_TOKENS, room, places
+    limits = problem.reach[0], least, room, places
     launch = kernel(choose_kernel, problem.options.attention_chunk, _REQUESTS)[(1,)]
     launch(tables_of(problem), Tables(*packing, starts, ends, entries), origins, others, *problem.sizes, *limits)
     cache, descales = Cached(ends, entries, starts, problem.cache.page_table), problem.descales
@@ -132,8 +156,14 @@ def gather(problem: Problem) -> Problem:
     """What `choose` made, over packed copies in q's type. An e4m3 cache's descales still apply."""
     heads, widths = problem.kv_heads, (problem.head_dim, problem.v_dim)
     k, v = (problem.q.new_empty((1, problem.capacity, heads, width)) for width in widths)
-    programs = min(problem.k_slots(_GATHERED) * heads, _GATHERING_PER_SM * devices.limits(k.device).sms)
-    launch = kernel(gather_kernel, _GATHERED, *widths, problem.tile_dim)[(programs,)]
-    sources = rows.stored(problem, problem.k, problem.v)
-    launch(*sources, rows.strided(k), rows.strided(v), tables_of(problem), *problem.sizes, heads)
-    return replace(problem, k=k, v=v, cache=None)
+    size = _GATHERED // 2 if problem.format and problem.tile_dim > 128 else _GATHERED
+    programs = min(problem.k_slots(size) * heads, _GATHERING_PER_SM * devices.limits(k.device).sms)
+    steps = hadamard = centre = None
+    if encoding := problem.encoding:
+        steps, hadamard = rows.stored(problem, encoding.scales, encoding.scales)[0], encoding.hadamard
+        centre = encoding.plain_centre
+    gain = rotation.gain(problem.head_dim, iterations=hadamard is not None)
+    launch = kernel(gather_kernel, size, *widths, problem.tile_dim, problem.format, gain)[(programs,)]
+    copies = *rows.stored(problem, problem.k, problem.v), rows.strided(k), rows.strided(v)
+    launch(*copies, steps, hadamard, centre, tables_of(problem), *problem.sizes, heads)
+    return replace(problem, k=k, v=v, cache=None, encoding=None, format=None)

@@ -16,6 +16,13 @@ def cache_step(batch, options, path="hopper", limits=devices.H100):
         cache.attend(q, q[:, :, :1], q[:, :, :1], rotary_cos=table, rotary_sin=table, causal=True)
 
 
+def chunk_of_codes():
+    cache = KVCache(1, 4096, 1, 128, dtype=torch.bfloat16, device="cpu", format="k8v4", page_size=16)
+    q = torch.empty(1, 256, 8, 128, dtype=torch.bfloat16)
+    with as_gpu():
+        cache.attend(q, q[:, :, :1], q[:, :, :1], causal=True)
+
+
 def with_descales(batch, names):
     q = torch.empty(batch, 1, 32, 128, dtype=torch.bfloat16)
     cache, new = torch.empty(batch, 8192, 1, 128, dtype=torch.float8_e4m3fn), q[:, :, :1]
@@ -27,7 +34,7 @@ def with_descales(batch, names):
 def with_tiles(*tiles):
     q, cache = torch.empty(4, 4, 32, 128, dtype=torch.bfloat16), torch.empty(4, 8192, 1, 128, dtype=torch.bfloat16)
     with as_gpu("hopper"):
-        fused_mqa_kernel(q, cache, cache, config=KernelConfig(*tiles))
+        fused_mqa_kernel(q, cache, cache, num_splits=2, config=KernelConfig(*tiles))
 
 
 def growing_lengths():
@@ -53,6 +60,25 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
         assert kernel.spill_bytes == 0
         assert kernel.shared_bytes <= devices.H100.shared_bytes
         assert any("ACQBULK" in line for _, line in kernel.sass), "started early, it must await its predecessor"
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"), [(1, {"format": "int8"}), (64, {"format": "int4", "page_size": 16})], ids=["int8", "int4"]
+)
+def test_codes_reach_the_tensor_cores_once_and_unconverted(batch, options):
+    append, attend, *_ = in_compiler(cache_step, batch, options)
+    (loop,) = attend.inner_loops()
+    # A warp has 16 rows x 32 keys or 16 x 64, and a few products more for the weights' sums.
+    assert sum("HMMA" in line for line in loop) <= (72 if batch == 1 else 132)
+    assert not any("I2F" in line or "LDS.U8" in line or "LDS.U16" in line for line in loop)
+    assert sum("LDGSTS" in line and ".128" not in line for line in loop) == 1
+    assert attend.spills_in_a_loop == append.spill_bytes == 0
+
+
+def test_a_chunk_over_codes_goes_to_the_prefill_kernel():
+    kernels = {kernel.name: kernel for kernel in in_compiler(chunk_of_codes)}
+    assert "prefill_kernel" in kernels and "attend_kernel" not in kernels
+    assert kernels["gather_kernel"].spill_bytes == 0
 
 
 @pytest.mark.parametrize(("batch", "names"), [(1, "kv"), (32, "v")])

@@ -40,6 +40,19 @@ def test_a_ragged_prompt_and_then_a_step(fp8, page_size, on_path, make, draw, in
         assert_rows_close(out[b, None], expected)
 
 
+@pytest.mark.parametrize("format", [None, "fp8", "int8"])
+def test_packed_queries_of_any_number_equal_padded_ones(format, make, draw, ints):
+    cache, q = make(batch=3, max_len=40, format=format, page_size=16), draw(2, 12, 2, 64)
+    cache.append(*draw(2, 3, 40, 2, 64))
+    for first, second in ((12, 1), (12, 12)):
+        options = {"causal": True, "sequences": [2, 0]}
+        padded, out = cache.attend(q, counts=[first, second], **options), torch.empty_like(q[0, :1]).repeat(30, 1, 1)
+        rows = torch.cat([q[0, :first], q[1, :second]])
+        packed = {"cu_seqlens_q": ints([0, first, len(rows)]), "max_seqlen_q": 12, "out": out[: len(rows)]}
+        assert cache.attend(rows, **packed, **options) is packed["out"]
+        torch.testing.assert_close(packed["out"], torch.cat([padded[0, :first], padded[1, :second]]))
+
+
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_appending_past_the_end_is_an_error_that_changes_nothing(page_size, on_path, make, draw):
     config, cache, (k, v) = on_path(), make(max_len=10, page_size=page_size), draw(2, 2, 8, 2, 64)
@@ -77,6 +90,8 @@ def test_nbytes(make):
     elements = 2 * 150 * 2 * 128 * 2
     assert make(head_dim=128).nbytes == 2 * elements
     assert make(head_dim=128, fp8=True).nbytes == elements + 4 * 2 * 150 * 2
+    for name, bits in (("fp8", 8), ("int8", 8), ("k8v4", 6), ("int4", 4)):
+        assert make(head_dim=128, format=name).nbytes == elements * bits // 8 + 4 * 2 * 150 * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -166,6 +181,12 @@ def test_errors_name_the_argument(make, draw):
         (lambda: make(page_size=0), "page_size"),
         (lambda: make(head_dim=260), "head_dim"),
         (lambda: make(dtype=torch.float8_e4m3fn), "fp8=True"),
+        (lambda: make(format="int3"), "format must be None or one of 'fp8', 'int8', 'k8v4', 'int4'"),
+        (lambda: make(format="int8", fp8=True), "fp8=True means format='fp8'"),
+        (lambda: make(format="int4").attend(draw(2, 1, 2, 16)), "head_dim is 64, but q's is 16"),
+        (lambda: make(format="int4").append(k[..., :16], k[..., :16]), r"k must be \[2, tokens, 2, 64\]"),
+        (lambda: cache.attend(k[0], cu_seqlens_q=cache.lengths, max_seqlen_q=3), r"cu_seqlens_q must be \[3\]"),
+        (lambda: cache.attend(k[0], cu_seqlens_q=cache.lengths, counts=[1, 1]), "give one"),
         (lambda: cache.append(k.bfloat16(), k), "k is torch.bfloat16"),
         (lambda: cache.append(k, k[:, :2]), "v has shape"),
         (lambda: cache.append(k[:1], k[:1]), "2 sequences"),
@@ -181,9 +202,9 @@ def test_errors_name_the_argument(make, draw):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fp8", [False, True])
-def test_a_replayed_step_grows_the_cache_until_it_is_full(fp8, make, draw, assert_rows_close):
-    cache, graph = make(fp8=fp8), torch.cuda.CUDAGraph()
+@pytest.mark.parametrize("format", [None, "fp8", "k8v4"])
+def test_a_replayed_step_grows_the_cache_until_it_is_full(format, make, draw, assert_rows_close):
+    cache, graph = make(format=format), torch.cuda.CUDAGraph()
     q, (k, v) = draw(2, 2, 4, 64), draw(2, 2, 2, 2, 64)
     cache.append(*draw(2, 2, 144, 2, 64), counts=[144, 120])
     cache.attend(q, k, v, causal=True)
@@ -194,6 +215,6 @@ def test_a_replayed_step_grows_the_cache_until_it_is_full(fp8, make, draw, asser
     assert cache.lengths.tolist() == [150, 132]
     assert cache.overflowed.tolist() == [True, False]
     held = (x[None].double() for x in cache.read(1))
-    assert_rows_close(out[1:], reference.attention(q[1:].double(), *held, causal=True))
+    assert_rows_close(out[1:], reference.attention(q[1:].double(), *held, causal=True), 1 + (format == "k8v4"))
     with pytest.raises(ValueError, match="max_len"):
         cache.append(k, v)

@@ -71,10 +71,10 @@ def test_both_passes_fall_back_with_any_feature(name, device):
         backward.run_and_check(backward.CASES[name], device, None)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_a_cache_stays_whole_when_attention_fails_after_the_append(fp8, qkv, device):
+@pytest.mark.parametrize(("format", "error"), [(None, 1e-3), ("fp8", 0.06), ("int8", 0.015)])
+def test_a_cache_stays_whole_when_attention_fails_after_the_append(format, error, qkv, device):
     q, k, v = qkv
-    cache = KVCache(2, 40, 1, 16, dtype=q.dtype, device=device, fp8=fp8)
+    cache = KVCache(2, 40, 1, 16, dtype=q.dtype, device=device, format=format)
     cache.append(k[:, :39], v[:, :39])
     with (
         mock.patch("fused_mqa.decode.launch._Attend.run", side_effect=FAULTS["launch"]),
@@ -82,7 +82,7 @@ def test_a_cache_stays_whole_when_attention_fails_after_the_append(fp8, qkv, dev
     ):
         out = cache.attend(q[:, 39:], k[:, 39:], v[:, 39:])
     assert cache.lengths.tolist() == [40, 40]
-    assert rel_error(out, exact_attention(q[:, 39:], k, v)) < (0.06 if fp8 else 1e-3)
+    assert rel_error(out, exact_attention(q[:, 39:], k, v)) < error
 
 
 def test_the_fallback_can_be_turned_off_even_after_a_fault(qkv, monkeypatch):

@@ -1,0 +1,173 @@
+"""The attention kernel's loop over a cache of integer codes, whatever their bits.
+
+The tensor cores multiply the codes as they are. Their middle and each token's steps are applied to the products:
+
+    score = (q x codes - middle x sum(q)) x K's step
+    p     = exp2(score + log2(V's step) - top)            the softmax weight times V's step
+    out  += p x codes - middle x sum(p)                   total += p / V's step
+
+With V's step inside the maximum, p fills float16's range however large or small the values are. A slot that is not
+read has steps of 0, whose logarithm masks it.
+"""
+
+import triton
+import triton.language as tl
+
+from fused_mqa.common.addressing import Cache, View, element_pointers, find_blocks, token_offsets, within
+from fused_mqa.common.primitives import INTERPRETED, LOG2_E, dot, narrow, tanh
+from fused_mqa.decode import scheduler
+from fused_mqa.decode.arguments import NO_SCORE, Factors, Sizes, Walk
+from fused_mqa.formats.integer import words
+from fused_mqa.formats.integer.words import UNIT
+
+# Rows are scaled to this before they are rounded to 16 bits, far from both ends of float16's range.
+_ROW_SIZE = tl.constexpr(2.0**12)
+
+
+@triton.jit
+def attend(
+    q: View, q_rows: tl.tensor, live: tl.tensor, cache: Cache, factors: Factors, sizes: Sizes, walk: Walk,
+    spec: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The output and the LSE, in base 2, of the rotated queries at offsets `q_rows`."""
+    K: tl.constexpr = spec.format.keys
+    K_PARTS: tl.constexpr = K.parts
+    V: tl.constexpr = spec.format.values
+    V_PARTS: tl.constexpr = V.parts
+    ROWS: tl.constexpr = spec.block_q
+    KEYS: tl.constexpr = spec.block_k
+    row, kv_head, first_tile, end_tile, stride, extent, tokens = walk
+    first, end = extent.first, extent.end
+    row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
+    scale = factors.scale / factors.softcap if spec.softcap else factors.scale * LOG2_E
+
+    queries, q_unit, q_sum, shift = _load_queries(q, q_rows, live, scale, factors.centre, kv_head, spec)
+    q_middle, q_unit = tl.broadcast_to(q_sum * (-K.middle * UNIT), ROWS, KEYS), q_unit * (1 / UNIT)
+
+    WIDTH: tl.constexpr = spec.block_d // V_PARTS
+    top, totals = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS, KEYS if spec.sums_late else 1], tl.float32)
+    outs: tl.tuple = ()
+    for _ in tl.static_range(V_PARTS):
+        outs += (tl.zeros([ROWS, WIDTH], tl.float32),)
+    ahead = find_blocks(cache, row, first_tile * KEYS + tl.arange(0, KEYS), end)
+    for tile in range(first_tile, end_tile, stride):
+        keys = tile * KEYS + tl.arange(0, KEYS)
+        present = (keys >= first) & (keys < end) if spec.starts_late else keys < end
+        blocks, ahead = ahead, find_blocks(cache, row, keys + stride * KEYS, end)
+        k = _load_words(cache, cache.k, blocks, keys, kv_head, present, K_PARTS, spec)
+        v = _load_words(cache, cache.v, blocks, keys, kv_head, present, V_PARTS, spec)
+        steps = tl.load(cache.scales.data + token_offsets(cache, cache.scales, blocks, keys, kv_head), present, other=0)
+        k_step, v_step = words.split_steps(steps[None, :])
+
+        scores = q_middle
+        for part in tl.static_range(K_PARTS):
+            scores = dot(queries[part], tl.trans(words.operand(k, part, K)), scores)
+        scores = scores * k_step * q_unit
+        if spec.softcap:
+            scores = tanh(scores + shift[:, None]) * (factors.softcap * LOG2_E)
+        scores += _log2(v_step)
+        if spec.row_mask:
+            visible = (keys[None, :] >= row_first[:, None]) & (keys[None, :] <= row_last[:, None])
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
+        weights = probs * _reciprocal(v_step + 2.0**-100)
+        top, totals = new_top, totals * decay + (weights if spec.sums_late else tl.sum(weights, 1, keep_dims=True))
+        probs = probs.to(tl.float16)
+        # The middle comes off in every tile: the tensor cores round towards zero, which would bias a large sum.
+        p_sum = dot(probs, tl.full([KEYS, WIDTH], 1, tl.float16))
+        summed: tl.tuple = ()
+        for part in tl.static_range(V_PARTS):
+            rest = outs[part] * decay - p_sum * (V.middle * V.gains[part] * UNIT)
+            summed += (dot(probs, words.operand(v, part, V), rest),)
+        outs = summed
+
+    total = tl.sum(totals, 1)
+    divisor = tl.where(total == 0, 1, total)
+    lse = tl.where(total == 0, float("-inf"), top + tl.log2(divisor))
+    if factors.centre is not None and not spec.softcap:
+        lse += shift
+    return _turned_back(outs, 1 / (divisor * UNIT), factors.hadamard, spec), lse
+
+
+@triton.jit
+def _load_queries(
+    q: View, q_rows: tl.tensor, live: tl.tensor, scale: tl.tensor, centre: tl.tensor, kv_head: tl.tensor,
+    spec: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The scaled queries as an operand for each part of K; and each row's unit, its sum, and its score of `centre`.
+
+    The centre lowers all of a row's scores alike, which a softcap, a sink and the LSE notice.
+    """
+    K: tl.constexpr = spec.format.keys
+    PARTS: tl.constexpr = K.parts
+    WORDS: tl.constexpr = spec.head_dim // PARTS
+    columns = tl.arange(0, spec.block_d // PARTS)
+    exists, zeros = within(columns, WORDS)[None, :], tl.zeros([live.shape[0], columns.shape[0]], tl.float32)
+    parts: tl.tuple = ()
+    sizes, shifts = zeros, zeros
+    for part in tl.static_range(PARTS):
+        dims = part * WORDS + columns
+        x = tl.load(element_pointers(q, q_rows, dims), live[:, None] & exists, other=0.0).to(tl.float32) * scale
+        parts += (x,)
+        sizes = tl.maximum(sizes, tl.abs(x))
+        if centre is not None:
+            shifts += x * tl.load(centre + kv_head * spec.head_dim + dims[None, :], exists, other=0.0)
+    operands: tl.tuple = ()
+    unit, sums = _unit_of(sizes), zeros
+    for part in tl.static_range(PARTS):
+        operands += ((parts[part] * (1 / (unit * K.gains[part]))).to(tl.float16),)
+        sums += operands[part].to(tl.float32) * K.gains[part]
+    return operands, unit, tl.sum(sums, 1, keep_dims=True), tl.sum(shifts, 1)
+
+
+@triton.jit
+def _load_words(
+    cache: Cache, tensor: View, blocks: tl.tensor, keys: tl.tensor, kv_head: tl.tensor, present: tl.tensor,
+    PARTS: tl.constexpr, spec: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    offsets = tl.multiple_of(token_offsets(cache, tensor, blocks, keys, kv_head), cache.alignment)
+    columns = tl.arange(0, spec.block_d // PARTS)
+    inside = present[:, None] & within(columns, spec.head_dim // PARTS)[None, :]
+    return tl.load(element_pointers(tensor, offsets, columns), inside, other=0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _turned_back(parts: tl.tuple, factor: tl.tensor, hadamard: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The rows whose rotated parts these are, times `factor`. That is linear, so a partial result can have it done."""
+    V: tl.constexpr = spec.format.values
+    V_PARTS: tl.constexpr = V.parts
+    sizes = tl.abs(parts[0]) * (1 / V.gains[0])
+    for part in tl.static_range(1, V_PARTS):
+        sizes = tl.maximum(sizes, tl.abs(parts[part]) * (1 / V.gains[part]))
+    unit, out = _unit_of(sizes), tl.zeros([sizes.shape[0], sizes.shape[1] * V_PARTS], tl.float32)
+    for part in tl.static_range(V_PARTS):
+        matrix = words.turning_back(hadamard, part, V, spec.head_dim, spec.block_d)
+        out = dot(narrow(parts[part] * (1 / (unit * V.gains[part])), matrix.dtype), matrix, out)
+    return out * (unit * factor[:, None] * spec.gain)
+
+
+@triton.jit
+def _unit_of(sizes: tl.tensor) -> tl.tensor:
+    """A column of powers of two, in which each row's largest size is about `_ROW_SIZE`."""
+    largest = tl.maximum(tl.max(sizes, 1, keep_dims=True), 1e-30)
+    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * (1 / _ROW_SIZE)
+
+
+@triton.jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # NumPy warns of a 0
+        result = tl.where(x == 0, float("-inf"), tl.log2(tl.where(x == 0, 1, x)))
+    else:
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        result = 1 / x
+    else:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    return result
