@@ -8,7 +8,8 @@ TILE_KEYS = (
     *("pingpong", "persistent", "pack_gqa", "path", "num_splits"),
 )
 _16_BIT_KEYS = (*TILE_KEYS, "deterministic")
-_8_BIT_KEYS = (*TILE_KEYS, "incoherent", "seed", "iterations", "qk_int8")
+_ROTATING_KEYS = (*TILE_KEYS, "incoherent", "seed", "iterations")
+_8_BIT_KEYS = (*_ROTATING_KEYS, "qk_int8")
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Kernel:
     name: str
     contender: str  # `module:Class` under fabench.contenders
     own: bool = False  # of fused_mqa; the others are peers
-    eight_bit: bool = False  # it multiplies in 8 bits
+    eight_bit: bool = False  # both of its products are in 8 bits
     compiles: bool = False  # a peer that compiles at its first call, into a cache on disk
     options: tuple[str, ...] = ()  # the keys that a suite may set beside `use`
     preset: dict[str, Any] = field(default_factory=dict)  # options that the name stands for
@@ -28,6 +29,7 @@ KERNELS = {
         Kernel("fused", "fused:Fused", own=True, options=_16_BIT_KEYS),
         Kernel("fused-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS),
         Kernel("fused-int8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"qk_int8": True}),
+        Kernel("fused-qk8", "fused:FusedQk8", own=True, options=_ROTATING_KEYS),
         Kernel("portable", "fused:Fused", own=True, options=_16_BIT_KEYS, preset={"path": "portable"}),
         Kernel(
             "portable-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"path": "portable"}

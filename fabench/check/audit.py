@@ -161,9 +161,10 @@ class Audit:
         usual = max(TOLERANCES[precision], TOLERANCES[case.dtype])
         if case.operation.gradients:
             return Standard(spec.tolerance or TOLERANCE_FACTOR * usual)
-        known = precision == "fp8" and self._contender.knows_rounding(case)
+        eight_bit = precision in ("fp8", "qk8")
+        known = eight_bit and self._contender.knows_rounding(case)
         rounded = Rounded(partial(self._contender.rounded, operands)) if known else None
-        return Standard(spec.tolerance or usual, precision == "fp8", rounded)
+        return Standard(spec.tolerance or usual, eight_bit, rounded)
 
 
 def _digest(outs: Sequence[Any]) -> list[Any] | None:

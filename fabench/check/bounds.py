@@ -21,6 +21,7 @@ from fabench.inputs.work import visible_keys
 from fused_mqa import reference
 
 _E4M3 = torch.float8_e4m3fn
+_EIGHT_BIT_EPS = {"fp8": torch.finfo(_E4M3).eps, "qk8": 2**-6}
 _SINKS = "gradient of sinks"
 _LEAST_GRADIENT_SHARE = 0.1  # of the usual row's size: a key that no query weighs has a gradient under any rounding
 
@@ -47,11 +48,11 @@ class Bounds:
     def __init__(self, inputs: Inputs, precision: str) -> None:
         self._inputs = inputs
         dtype = max(inputs.q.dtype, DTYPES.get(precision, inputs.q.dtype), key=lambda dtype: torch.finfo(dtype).eps)
-        self._eps = torch.finfo(_E4M3 if precision == "fp8" else dtype).eps
+        self._eps = _EIGHT_BIT_EPS.get(precision, torch.finfo(dtype).eps)
         d_outs = [None] * inputs.case.batch
         if inputs.d_out is not None:
             d_outs = list(inputs.d_out.flatten(0, -3).split([lengths.q for lengths in inputs.lengths]))  # type: ignore[arg-type]
-        parts = [_sequence(inputs, index, d_out, dtype, precision == "fp8") for index, d_out in enumerate(d_outs)]
+        parts = [_sequence(inputs, index, d_out, dtype, precision) for index, d_out in enumerate(d_outs)]
         joined = {name: [torch.cat(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
         self._exact_lse, pytorch_lse = joined.pop("lse")
         self._pytorch_lse = lse_errors(pytorch_lse, self._exact_lse)
@@ -114,7 +115,7 @@ class Bounds:
 
 
 def _sequence(
-    inputs: Inputs, index: int, d_out: Tensor | None, dtype: torch.dtype, eight_bit: bool
+    inputs: Inputs, index: int, d_out: Tensor | None, dtype: torch.dtype, precision: str
 ) -> dict[str, tuple[Tensor, ...]]:
     """By name, each result in float64, as PyTorch gives it, and the size of its terms; tokens first."""
     q, k, v = (x.double() for x in inputs.sequence(index))
@@ -122,7 +123,9 @@ def _sequence(
     first, end = (torch.from_numpy(x).to(q.device)[:, None] for x in visible_keys(inputs.case, inputs.lengths[index]))
     keys = torch.arange(k.shape[1], device=q.device)
     hidden, group = (keys < first) | (keys >= end), q.shape[2] // k.shape[2]
-    operands = [(_in_e4m3(x[0]) if eight_bit else x[0].to(dtype)).float() for x in (q, k, v)]
+    operands = [(_in_e4m3(x[0]) if precision == "fp8" else x[0].to(dtype)).float() for x in (q, k, v)]
+    if precision == "qk8":
+        operands[:2] = map(_in_int8, operands[:2])
     heads = [
         _unfused(
             *(operands[0][:, head], operands[1][:, head // group], operands[2][:, head // group]),
@@ -186,6 +189,14 @@ def _in_e4m3(x: Tensor) -> Tensor:
         return x
     scale = (x.abs().amax((0, 2), keepdim=True) / torch.finfo(_E4M3).max).clamp(min=1e-30)
     return (x / scale).float().to(_E4M3).float() * scale
+
+
+def _in_int8(x: Tensor) -> Tensor:
+    """With one scale for each head."""
+    if x.numel() == 0:
+        return x
+    scale = (x.abs().amax((0, 2), keepdim=True) / 127).clamp(min=1e-30)
+    return (x / scale).round() * scale
 
 
 def _rms(x: Tensor) -> float:

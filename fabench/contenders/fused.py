@@ -74,12 +74,49 @@ class Fused(Contender):
         return options
 
 
-class FusedFp8(Fused):
-    """Prefill and a step quantise inside the timed call. Decode reads an FP8 `KVCache` that was filled before it."""
+class _Rotating(Fused):
+    """Rotates Q and K before it rounds them."""
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._rotation = {name: spec.options.get(name, default) for name, default in _ROTATION.items()}
+
+    def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
+        path, config = super().describe(operands, settings)
+        chosen = {name: value for name, value in self._rotation.items() if value != _ROTATION[name]}
+        return path, f"{config} {spell(chosen)}".strip()
+
+
+class FusedQk8(_Rotating):
+    """int8 scores, and P x V in the case's dtype. It rounds Q and K inside the timed call."""
+
+    def precision(self, case: Case) -> str:
+        return "qk8"
+
+    def preparation(self, case: Case) -> Literal["included"]:
+        return "included"
+
+    def knows_rounding(self, case: Case) -> bool:
+        """A sink would notice that the rounded keys are smoothed."""
+        return not case.sinks
+
+    def rounded(self, operands: Inputs, sequence: int) -> QKV | None:
+        if not self.knows_rounding(operands.case):
+            return None
+        q, k, v = operands.sequence(sequence)
+        return fused_mqa.round_trip(q, k, v, **self._rotation, fp8=False, qk_int8=True, softcap=operands.case.softcap)
+
+    def _options(self, case: Case) -> dict[str, Any]:
+        if case.operation.cached or case.operation.gradients:
+            raise Unsupported("qk_int8 is an option of prefill")
+        return super()._options(case) | self._rotation | {"qk_int8": True}
+
+
+class FusedFp8(_Rotating):
+    """Prefill and a step quantise inside the timed call. Decode reads an FP8 `KVCache` that was filled before it."""
+
+    def __init__(self, spec: KernelSpec, device: torch.device) -> None:
+        super().__init__(spec, device)
         self._qk_int8 = self._chosen.get("qk_int8", False)
 
     def preparation(self, case: Case) -> Literal["included", "excluded"]:
@@ -115,11 +152,6 @@ class FusedFp8(Fused):
         if not _fills_a_cache(operands.case):
             return super().bind(operands, settings)
         return partial(operands.layout["cache"].attend, operands.q, **operands.mask, **self._options(operands.case))
-
-    def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
-        path, config = super().describe(operands, settings)
-        chosen = {name: value for name, value in self._rotation.items() if value != _ROTATION[name]}
-        return path, f"{config} {spell(chosen)}".strip()
 
     def knows_rounding(self, case: Case) -> bool:
         """In a step the kernel chooses which requests it rounds."""

@@ -175,6 +175,7 @@ def _step_for_error(record: Record) -> str:
         if record.kernel_error > record.quant_error:
             return f"{parts}Finer inputs cannot mend the larger part: use 16 bits for these inputs."
     return (
-        f"{parts}Keep `incoherent` on, then try `iterations: 2`, then `qk_int8: true`, then 16 bits; "
+        f"{parts}Keep `incoherent` on, then try `iterations: 2`, then `qk_int8: true`, then `fused-qk8`, "
+        "then 16 bits; "
         "fused_mqa.choose_precision tries them on your tensors."
     )

@@ -126,13 +126,17 @@ def round_trip(
     iterations: int = 1,
     qk_int8: bool = False,
     softcap: float = 0.0,
+    fp8: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """q, k and v as the FP8 kernels see them, in float32: smoothed, rotated, rounded and scaled back.
 
-    Exact attention over them shows the error of quantisation alone. With a `softcap`, k is not smoothed.
+    Exact attention over them shows the error of quantisation alone. With a `softcap`, k is not smoothed. With
+    `fp8=False`, which needs `qk_int8`, v stays as it is.
     """
+    if not (fp8 or qk_int8):
+        raise ValueError("fp8=False needs qk_int8=True: nothing would be rounded")
     problem = _in_16_bits(
-        q, k, v, fp8=True, incoherent=incoherent, seed=seed, iterations=iterations, qk_int8=qk_int8, softcap=softcap
+        q, k, v, fp8=fp8, incoherent=incoherent, seed=seed, iterations=iterations, qk_int8=qk_int8, softcap=softcap
     )
     Planner(problem)  # raises where there is no FP8
     if q.numel() == 0 or k.numel() == 0:
@@ -143,6 +147,8 @@ def round_trip(
     gain = rotation.gain(head_dim, problem.options.iterations)
     queries = made.q.float().mul_((made.factors.q_scale.transpose(1, 2) * gain)[..., None])
     keys = (made.k.float() * (made.factors.k_scale.T * gain)[:, None, :, None]).reshape(batch, -1, kv_heads, dim)
+    if not fp8:
+        return queries[..., :head_dim], keys[:, :k_len, :, :head_dim], v.float()
     # Undoes `key_order`, which swaps two axes within each 16 keys.
     values = made.v.float().permute(0, 3, 2, 1).reshape(-1, codes.BLOCK // 16, 4, 2, 2, kv_heads, dim).transpose(2, 3)
     values = values.reshape(batch, -1, kv_heads, dim) * made.factors.v_scale[:, None, :, None]

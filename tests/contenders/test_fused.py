@@ -39,6 +39,12 @@ def test_16_bit_and_fp8_kernels_are_right_and_the_fp8_error_has_two_parts(keys, 
     assert fp8.kernel_error < fp8.rel_error
 
 
+def test_int8_scores_err_by_the_rounding_of_q_and_k_alone():
+    record = measured("seq_len: 48", ["fused-qk8"])["fused-qk8"]
+    assert (record.status, record.precision, record.preparation) == ("ok", "qk8", "included")
+    assert record.kernel_error < 0.001 < record.quant_error < 0.015
+
+
 def test_a_step_runs_in_16_bits_and_with_fp8():
     records = measured("op: step, requests: [{kv_len: 20}, {q_len: 3, kv_len: 9}]", ["fused", "fused-fp8"])
     assert [(each.status, each.precision, each.preparation) for each in records.values()] == [
@@ -66,6 +72,7 @@ def test_options_reach_the_kernel_and_the_record():
         ("seq_len: 16", "use: fused, path: hopper", "needs an SM90 GPU"),
         ("seq_len: 16", "use: fused, num_splits: 2", "option of decode"),
         ("op: decode, kv_len: 16", "use: fused-int8", "option of prefill"),
+        ("op: backward, kv_len: 16", "use: fused-qk8", "option of prefill"),
     ],
 )
 def test_what_a_kernel_cannot_honour_is_unsupported(keys, definition, words):

@@ -15,7 +15,7 @@ from fused_mqa.call.storage import Cached, Descales, NewTokens, Packing, Rotary,
 from fused_mqa.config import decode_config, encode_config
 from fused_mqa.dispatch import plan_cache
 
-# `rounding` is empty for 16 bits, and else (seed, iterations, qk_int8).
+# `rounding` is empty for 16 bits, and else (seed, iterations, qk_int8). A 0 after those keeps P x V in 16 bits.
 _PREFILL = (
     "Tensor q, Tensor k, Tensor v, Tensor? cu_q, Tensor? cu_k, Tensor? cos, Tensor? sin, SymInt max_q, SymInt max_k, "
     "float scale, SymInt left, SymInt right, float softcap, bool interleaved, int[] rounding, int[] config, "
@@ -61,6 +61,7 @@ def _named(group: Any) -> Flat:
 
 def _flatten_prefill(problem: Problem) -> Flat:
     options, packing, rotary = problem.options, problem.packing or Packing(), problem.rotary or Rotary()
+    rounding = [options.seed, options.iterations, int(options.qk_int8)]
     return {
         **{"q": problem.q, "k": problem.k, "v": problem.v, "max_q": problem.max_q, "max_k": problem.max_k},
         **{"cu_q": packing.cu_seqlens_q, "cu_k": packing.cu_seqlens_k, **_named(packing)},
@@ -69,13 +70,13 @@ def _flatten_prefill(problem: Problem) -> Flat:
         **{"softcap": options.softcap, "config": encode_config(options.config), "deterministic": options.deterministic},
         **{"sinks": problem.sinks, "attention_chunk": options.attention_chunk},
         **_named(problem.descales or Descales()),
-        "rounding": [options.seed, options.iterations, int(options.qk_int8)] if options.fp8 else [],
+        "rounding": rounding if options.fp8 else [*rounding, 0] if options.qk_int8 else [],
         "want_lse": options.return_softmax_lse or is_tracked(problem.q, problem.k, problem.v, problem.sinks),
     }
 
 
 def _prefill_problem(flat: Flat) -> Problem:
-    seed, iterations, qk_int8 = flat["rounding"] or (0, 0, 0)
+    seed, iterations, qk_int8, fp8 = [*flat["rounding"], 1][:4] if flat["rounding"] else (0, 0, 0, 0)
     upstream = Upstream(*(flat[name] for name in Upstream._fields)) if "d_out" in flat else None
     options = Options(
         softmax_scale=flat["scale"],
@@ -85,7 +86,7 @@ def _prefill_problem(flat: Flat) -> Problem:
         return_softmax_lse=flat.get("want_lse", False),
         config=decode_config(flat["config"]),
         deterministic=flat["deterministic"] or torch.are_deterministic_algorithms_enabled(),
-        fp8=bool(flat["rounding"]),
+        fp8=bool(fp8),
         seed=seed,
         iterations=iterations,
         qk_int8=bool(qk_int8),

@@ -30,7 +30,10 @@ class Fp8Factors(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """In 16 bits, Q, K and V as the caller laid them out. In FP8, what `prepare` or `repack` made of them."""
+    """In 16 bits, Q, K and V as the caller laid them out. In FP8, what `prepare` or `repack` made of them.
+
+    With int8 scores alone, Q and K are as in FP8, and V is the caller's.
+    """
 
     q: Tensor
     k: Tensor
@@ -43,14 +46,15 @@ class Operands(NamedTuple):
     factors: Fp8Factors = Fp8Factors()
 
 
-def new_blocks(problem: Problem, k_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Room for K and V in FP8, with the heads before the rows, and for their scales."""
+def new_blocks(problem: Problem, k_dtype: torch.dtype) -> tuple[Tensor, Any, Tensor, Any]:
+    """Room for K and V in 8 bits, with the heads before the rows, and for their scales. Without FP8, V gets none."""
+    rounds_v = problem.options.fp8
     new, blocks, kv_heads, dim = problem.q.new_empty, problem.k_slots(codes.BLOCK), problem.kv_heads, problem.tile_dim
     return (
         new((blocks, kv_heads, codes.BLOCK, dim), dtype=k_dtype),
-        new((blocks, kv_heads, dim, codes.BLOCK), dtype=torch.float8_e4m3fn),
+        new((blocks, kv_heads, dim, codes.BLOCK), dtype=torch.float8_e4m3fn) if rounds_v else None,
         new((kv_heads, blocks), dtype=torch.float32),
-        new((problem.sequences, kv_heads), dtype=torch.float32),
+        new((problem.sequences, kv_heads), dtype=torch.float32) if rounds_v else None,
     )
 
 

@@ -52,8 +52,10 @@ def _rotated(
 
 
 @triton.jit
-def _scale_for(largest: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.maximum(largest, 1e-30) * (1 / 127 if dtype == tl.int8 else 1 / E4M3_MAX)
+def _scale_for(largest: tl.tensor, dtype: tl.constexpr, keeps_nan: tl.constexpr = False) -> tl.tensor:
+    """No integer is a NaN, so only the scale can carry one on."""
+    least = tl.maximum(largest, 1e-30, tl.PropagateNan.ALL if keeps_nan else tl.PropagateNan.NONE)
+    return least * (1 / 127 if dtype == tl.int8 else 1 / E4M3_MAX)
 
 
 @triton.jit
@@ -101,11 +103,14 @@ def survey_kernel(
     v_dim: tl.constexpr,
     dim: tl.constexpr,
 ) -> None:
-    """For each sequence and head: the rotated vector that smooths its keys, and in parts V's largest magnitude."""
+    """For each sequence and head: the rotated vector that smooths its keys, and in parts V's largest magnitude.
+
+    Where V stays in 16 bits, there is no `v_largest`, and a single part.
+    """
     sequence_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     span = sequences.keys(Batch(tables, count, q_rows, k_rows), tl.program_id(0) // heads)
     column = tl.arange(0, dim)
-    if part == PARTS:
+    if v_largest is None or part == PARTS:
         if smooth and span.length > 0:
             held = _hold(matrix, dim)
             mean = _smoothing_vector(k, span, sequence_head % heads, rope, limit, head_dim, dim)[:, None]
@@ -137,7 +142,7 @@ def round_kv_kernel(
     q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, limit: tl.tensor, slots: tl.tensor, size: tl.constexpr,
     head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, loops: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A job is one block of one head: K in the first half of the grid, V in the second.
+    """A job is one block of one head: of K, and with a `v_out` of V in one half of the grid.
 
     Over a cache, most of the `slots` may be unused. So with `loops`, a few programs share the jobs that there are.
     """
@@ -162,12 +167,15 @@ def _round_block(
     block, head = job.to(tl.int64), job % heads
     sequence, span, first, _ = rows.piece(batch, job // heads, size, False)
     sequence_head, place, column = sequence.to(tl.int64) * heads + head, tl.arange(0, size), tl.arange(0, dim)
-    if tl.program_id(1) == 1:
+    if v_out is None or tl.program_id(1) == 1:
         token = first + place
         exists, position = token < span.length, rows.positions(token, 0, limit)
         x = _rotated(rows.starts(k, span, token, head), exists, position, matrix, rope, head_dim, dim)
         x = tl.where(exists[:, None], x - tl.load(k_mean + sequence_head * dim + column)[None, :], 0.0)
-        scale = _scale_for(tl.max(tl.abs(x)), k_out.dtype.element_ty)
+        sizes = tl.abs(x)
+        if v_out is None:  # a maximum would skip a NaN
+            sizes = tl.where(x == x, sizes, float("inf"))
+        scale = _scale_for(tl.max(sizes), k_out.dtype.element_ty)
         tl.store(k_scale + head * slots + block // heads, scale)
         offsets = place[:, None] * dim + column[None, :]
         tl.store(k_out + block * (size * dim) + offsets, narrow(x * (1 / scale), k_out.dtype.element_ty))
@@ -208,6 +216,7 @@ def round_q_kernel(
     size: tl.constexpr,
     head_dim: tl.constexpr,
     dim: tl.constexpr,
+    keeps_nan: tl.constexpr,
 ) -> None:
     """`size` tokens of `each` heads. They share the matrix and RoPE's angles, which outweigh one head's rows."""
     parts = tl.cdiv(heads, each)
@@ -227,7 +236,7 @@ def round_q_kernel(
         head = first_head + i
         starts = rows.starts(q, span, token, head)
         x = _rotated(starts, exists, position, held, Rope(cos, sin, rope.pairs, rope.interleaved), head_dim, dim)
-        scale = _scale_for(tl.max(tl.abs(x), 1), q_out.data.dtype.element_ty)
+        scale = _scale_for(tl.max(tl.abs(x), 1), q_out.data.dtype.element_ty, keeps_nan)
         rounded = narrow(x * (1 / scale)[:, None], q_out.data.dtype.element_ty)
         tl.store(rows.starts(q_out, span, token, head) + column[None, :], rounded, mask=exists[:, None])
         offsets = (span.entry.to(tl.int64) * heads + head) * q_rows + span.start + token

@@ -1,4 +1,4 @@
-"""Makes FP8 operands of 16-bit Q, K and V, by launching the kernels of `passes`."""
+"""Makes 8-bit operands of 16-bit Q and K, and in FP8 of V, by launching the kernels of `passes`."""
 
 from typing import Any
 
@@ -27,19 +27,22 @@ def prepare(problem: Problem, *, round_q: bool) -> Operands:
     kv, shared = rows.stored(problem, problem.k, problem.v), _shared(problem, matrix, kv_heads)
 
     k_mean = new((sequences, kv_heads, dim), dtype=torch.float32)
-    v_largest = new((sequences, kv_heads, PARTS.value), dtype=torch.float32)
+    v_largest = new((sequences, kv_heads, PARTS.value), dtype=torch.float32) if options.fp8 else None
     # Smoothing shifts a row's scores by a constant, which a softcap would not ignore.
     survey = kernel(survey_kernel, not options.softcap, head_dim, v_dim, dim, num_warps=8)
-    survey[sequences * kv_heads, PARTS.value + 1](*kv, k_mean, v_largest, *shared)
+    survey[sequences * kv_heads, PARTS.value * options.fp8 + 1](*kv, k_mean, v_largest, *shared)
     k, v, k_scale, v_scale = new_blocks(problem, torch.int8 if options.qk_int8 else E4M3)
     loops = problem.cache is not None
     registers = 128 if loops and dim <= HELD_DIM.value else None  # so that an SM still holds two programs
     round_kv = kernel(round_kv_kernel, codes.BLOCK, head_dim, v_dim, dim, loops, num_warps=8, maxnreg=registers)
-    round_kv[programs_for(problem, k.shape[0]), 2](*kv, k, v, k_scale, v_scale, k_mean, v_largest, *shared, k.shape[0])
+    grid = programs_for(problem, k.shape[0]), 1 + options.fp8
+    round_kv[grid](*kv, k, v, k_scale, v_scale, k_mean, v_largest, *shared, k.shape[0])
 
     factors = Fp8Factors(None, None, k_scale, v_scale, matrix)
     gain, (scale, cap) = rotation.gain(head_dim, options.iterations) ** 2, problem.logit_factors
-    operands = Operands(q, k.transpose(1, 2), v.transpose(1, 2), scale * gain, cap, factors)
+    operands = Operands(
+        q, k.transpose(1, 2), v.transpose(1, 2) if options.fp8 else problem.v, scale * gain, cap, factors
+    )
     return with_rounded_q(problem, operands, k_mean, gain) if round_q else operands
 
 
@@ -50,7 +53,7 @@ def with_rounded_q(problem: Problem, operands: Operands, k_mean: torch.Tensor | 
     q_shift = torch.empty_like(q_scale) if problem.needs_true_logits and k_mean is not None else None
     slots, most = problem.q_slots(_QUERIES), _MOST_HEADS if dim <= HELD_DIM.value else 1
     each = min(cdiv(slots * heads, 2 * devices.limits(q.device).sms), most)  # an SM holds two programs
-    kernel(round_q_kernel, _QUERIES, problem.head_dim, dim)[(slots * cdiv(heads, each),)](
+    kernel(round_q_kernel, _QUERIES, problem.head_dim, dim, not problem.options.fp8)[(slots * cdiv(heads, each),)](
         *(rows.strided(problem.q), rows.strided(q), q_scale, q_shift, k_mean),
         *_shared(problem, operands.factors.rotation, heads),
         *(problem.group, each, problem.options.softmax_scale * gain),

@@ -57,7 +57,7 @@ class Prefill:
         self._out_dtype, self._wants_lse = problem.out_dtype, options.return_softmax_lse
         self._has_gaps = problem.has_gaps
         self._operands: Callable[[Problem], Operands] = functools.partial(_in_16_bits, problem.logit_factors)
-        if options.fp8:
+        if options.fp8 or options.qk_int8:
             make = repack if problem.k.dtype == E4M3 else prepare
             self._operands = functools.partial(make, round_q=not (hopper and tiles.spec.rotates_q))
 

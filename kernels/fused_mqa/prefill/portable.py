@@ -1,4 +1,4 @@
-"""Prefill in plain Triton: online softmax over blocks of keys, in 16 bits or FP8."""
+"""Prefill in plain Triton: online softmax over blocks of keys, with each product in 16 bits or in 8."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from fused_mqa.common.launcher import kernel
 from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink, dot, narrow, tanh, widen
 from fused_mqa.common.rows import Strided
 from fused_mqa.common.sequences import Batch, Span, Tables
-from fused_mqa.config import KernelConfig, UnsupportedError
+from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
 from fused_mqa.formats import codes
 from fused_mqa.formats.codes import CODES_PER_OCTAVE, LOG2_GAIN, MAX_CODE, REFERENCE_CODE
 from fused_mqa.formats.operands import Fp8Factors, Operands
@@ -35,41 +35,52 @@ class _Keys(NamedTuple):
     k: Strided
     v: Strided
     span: Span
-    """In FP8, its entry is the sequence's first block."""
+    prepared: tl.tensor
+    """In 8 bits, the sequence's first block."""
     lowest: tl.tensor
     """The first one that any row sees. A cache may hold anything before it."""
     head: tl.tensor
     kv_heads: tl.tensor
     slots: tl.tensor
-    """In FP8, the prepared blocks of all sequences."""
+    """In 8 bits, the prepared blocks of all sequences."""
     scales: tl.tensor
     """None in 16 bits."""
 
 
 @triton.jit
 def _load_16bit(
-    x: Strided, keys: _Keys, key: tl.tensor, head_dim: tl.constexpr, like: tl.tensor, masked: tl.constexpr
-) -> tl.tensor:
-    """In the width and the type of `like`, to which an e4m3 cache is widened."""
-    column = tl.arange(0, like.shape[1])[None, :]
+    x: Strided, keys: _Keys, key: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr, dtype: tl.constexpr,
+    masked: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """An e4m3 cache is widened to `dtype`."""
+    column = tl.arange(0, dim)[None, :]
     inside = column < head_dim
     if masked:
         inside &= ((key >= keys.lowest) & (key < keys.span.length))[:, None]
-    return widen(tl.load(rows.starts(x, keys.span, key, keys.head) + column, mask=inside, other=0.0), like.dtype)
+    return widen(tl.load(rows.starts(x, keys.span, key, keys.head) + column, mask=inside, other=0.0), dtype)
 
 
 @triton.jit
-def _load_fp8(
-    keys: _Keys, first: tl.tensor, size: tl.constexpr, dim: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _order(size: tl.constexpr, fp8: tl.constexpr) -> tl.tensor:
     """K's rows are read in the order that V is stored in."""
+    return key_order(size) if fp8 else tl.arange(0, size)
+
+
+@triton.jit
+def _load_8bit(
+    keys: _Keys, first: tl.tensor, size: tl.constexpr, dim: tl.constexpr, fp8: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The keys' numbers, K, in `fp8` V, and K's scale."""
     first = tl.cast(first, tl.int32)  # the interpreter's loops count in Python integers
-    slot = keys.span.entry + first // _FP8_BLOCK
+    slot = keys.prepared + first // _FP8_BLOCK
     block = slot.to(tl.int64) * keys.kv_heads + keys.head
     start, column = first % _FP8_BLOCK, tl.arange(0, dim)[None, :]
-    k = tl.load(keys.k.data + block * (_FP8_BLOCK * dim) + (start + key_order(size))[:, None] * dim + column)
-    v = tl.load(keys.v.data + block * (_FP8_BLOCK * dim) + (start + tl.arange(0, size))[:, None] + column * _FP8_BLOCK)
-    return first + key_order(size), k, v.to(tl.float16), tl.load(keys.scales + keys.head * keys.slots + slot)
+    k = tl.load(keys.k.data + block * (_FP8_BLOCK * dim) + (start + _order(size, fp8))[:, None] * dim + column)
+    v = 0.0
+    if fp8:
+        places = (start + tl.arange(0, size))[:, None]
+        v = tl.load(keys.v.data + block * (_FP8_BLOCK * dim) + places + column * _FP8_BLOCK).to(tl.float16)
+    return first + _order(size, fp8), k, v, tl.load(keys.scales + keys.head * keys.slots + slot)
 
 
 @triton.jit
@@ -88,15 +99,20 @@ def _attend(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds blocks `first` to `stop` - 1 to the running maximum, sum of weights and output."""
     top, total, out = state
-    dim: tl.constexpr = out.shape[1]
+    dim: tl.constexpr = queries.q.shape[1]
+    out_dim: tl.constexpr = out.shape[1]
+    fp8: tl.constexpr = keys.scales is not None and keys.v.data.dtype.element_ty.is_fp8()
     for block in range(first, stop):
         if keys.scales is None:
             key, v_key = block * size + tl.arange(0, size), block * size + tl.arange(0, v_size)
-            k = _load_16bit(keys.k, keys, key, head_dim, queries.q, masked)
-            v = _load_16bit(keys.v, keys, v_key, v_dim, queries.q, masked)
+            k = _load_16bit(keys.k, keys, key, head_dim, dim, queries.q.dtype, masked)
+            v = _load_16bit(keys.v, keys, v_key, v_dim, out_dim, queries.q.dtype, masked)
             logits = dot(queries.q, tl.trans(k)) * queries.scale
         else:
-            key, k, v, k_scale = _load_fp8(keys, block * size, size, dim)
+            key, k, v, k_scale = _load_8bit(keys, block * size, size, dim, fp8)
+            if not fp8:
+                v_key = block * size + tl.arange(0, v_size)
+                v = _load_16bit(keys.v, keys, v_key, v_dim, out_dim, keys.v.data.dtype.element_ty, masked)
             logits = tl.dot(queries.q, tl.trans(k)).to(tl.float32) * (queries.scale * k_scale)
         if softcap:
             logits = tanh(logits) * queries.cap
@@ -105,7 +121,7 @@ def _attend(
             logits = tl.where(visible, logits, float("-inf"))
         new_top = tl.maximum(top, tl.max(logits, 1))
         shrink, top = tl.exp2(top - new_top), new_top
-        if keys.scales is None:
+        if not fp8:
             p = tl.exp2(logits - top[:, None])
         else:  # an e5m2 byte is the high byte of a float16
             code = (logits - top[:, None]) * CODES_PER_OCTAVE + (REFERENCE_CODE + 0.5)
@@ -117,7 +133,9 @@ def _attend(
             out = dot(weights, v, out)
         else:
             early, late = tl.split(weights.reshape(out.shape[0], 2, v_size).permute(0, 2, 1))
-            out = dot(late, _load_16bit(keys.v, keys, v_key + v_size, v_dim, queries.q, masked), dot(early, v, out))
+            out = dot(
+                late, _load_16bit(keys.v, keys, v_key + v_size, v_dim, out_dim, v.dtype, masked), dot(early, v, out)
+            )
     return top, total, out
 
 
@@ -149,13 +167,14 @@ def prefill_kernel(
     head_dim: tl.constexpr,
     v_dim: tl.constexpr,
     dim: tl.constexpr,
+    out_dim: tl.constexpr,
     window: tl.constexpr,
     chunk: tl.constexpr,
     softcap: tl.constexpr,
 ) -> None:
     batch, slots = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // (heads // packed_heads)
     if out_rows is not None:
-        unowned.clear(out_rows, lse, tables.cu_q, count, q_rows, heads, tl.arange(0, dim))
+        unowned.clear(out_rows, lse, tables.cu_q, count, q_rows, heads, tl.arange(0, out_dim))
     # Last tokens first: under a causal mask they take longest.
     slot, first_head = slots - 1 - tl.program_id(0) % slots, tl.program_id(0) // slots * packed_heads
     sequence, span, first, offset = rows.piece(batch, slot, block_q, True, packed_heads)
@@ -171,24 +190,25 @@ def prefill_kernel(
     sequence_head = sequence * (heads // group) + kv_head
     if factors.qk_scale is not None:
         scale *= tl.load(factors.qk_scale + sequence_head)
+    prepared = sequence * 0
     if factors.k_scale is None:
         q_tile = tl.load(rows.starts(q, span, token, head) + column, mask=inside, other=0.0)
     else:  # rows past the end repeat the last, and are not stored
         q_tile = tl.load(rows.starts(q, span, tl.minimum(token, span.length - 1), head) + column)
         scale = tl.load(factors.q_scale + row_offsets, mask=exists, other=0.0)[:, None] * scale
-        k_span = Span(sequences.first_slot(tables.cu_k, k_rows, sequence, _FP8_BLOCK), k_span.start, k_span.length)
+        prepared = sequences.first_slot(tables.cu_k, k_rows, sequence, _FP8_BLOCK)
     highest = tl.minimum(sequences.highest_key(token + offset, right, chunk), k_span.length - 1)
     queries = _Queries(q_tile, scale, cap, sequences.lowest_key(token + offset, left, chunk), highest)
     first_token, last_token = first // packed_heads, tl.minimum((first + block_q - 1) // packed_heads, span.length - 1)
     lowest = sequences.lowest_key(first_token + offset, left, chunk)
-    keys = _Keys(k, v, k_span, lowest, kv_head, heads // group, k_slots, factors.k_scale)
+    keys = _Keys(k, v, k_span, prepared, lowest, kv_head, heads // group, k_slots, factors.k_scale)
     blocks = sequences.visible_blocks(first_token, last_token, span.length, k_span.length, left, right, chunk, block_k)
 
     # The maximum starts finite, so that a row with every key masked subtracts no infinity from another.
     state = (
         tl.full([block_q], -3.0e38, tl.float32),
         tl.zeros([block_q], tl.float32),
-        tl.zeros([block_q, dim], tl.float32),
+        tl.zeros([block_q, out_dim], tl.float32),
     )
     start, stop, whole_first, whole_stop = blocks
     if window:
@@ -202,12 +222,14 @@ def prefill_kernel(
     result /= total[:, None]
     if factors.v_scale is not None:
         result *= tl.load(factors.v_scale + sequence_head)
-    row_lse = tl.where(empty, float("-inf"), top + tl.log2(total) - (0.0 if factors.k_scale is None else LOG2_GAIN))
+    gain: tl.constexpr = 0.0 if factors.k_scale is None or factors.v_scale is None else LOG2_GAIN
+    row_lse = tl.where(empty, float("-inf"), top + tl.log2(total) - gain)
     if factors.q_shift is not None:
         row_lse += tl.load(factors.q_shift + row_offsets, mask=exists, other=0.0) * LOG2_E
     if sinks is not None:
         kept, row_lse = add_sink(row_lse, tl.load(sinks + head))
         result *= kept[:, None]
+    column = tl.arange(0, out_dim)[None, :]
     in_value = exists[:, None] & (column < v_dim)
     tl.store(rows.starts(out, span, token, head) + column, narrow(result, out.data.dtype.element_ty), mask=in_value)
     if lse is not None:
@@ -222,24 +244,25 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
         raise UnsupportedError(
             "persistent=True needs a producer warp to deal out tiles, which only the Hopper path has"
         )
-    wide = problem.tile_dim == 256
+    options, dim, out_dim = problem.options, problem.tile_dim, _out_dim(problem)
+    wide, qk8 = dim >= 256, options.fp8 or options.qk_int8
     block_q = wanted.block_q or (64 if wide or problem.max_q * problem.group <= 64 else 128)
     # The interpreter's time goes by the block, not by its size.
     block_k = wanted.block_k or (128 if devices.INTERPRETED and not wide else 32 if wide else 64)
-    keys = (32, 64, 128) if problem.options.fp8 else (16, 32, 64, 128, 256)
+    keys = (32, 64, 128) if qk8 else (16, 32, 64, 128, 256)
     for name, value, allowed in (("block_q", block_q, (16, 32, 64, 128, 256)), ("block_k", block_k, keys)):
         if value not in allowed:
             raise UnsupportedError(f"{name}={value}: here the portable path takes one of {allowed}")
-    if wanted.block_v not in (None, block_k, *([] if problem.options.fp8 or block_k == 16 else [block_k // 2])):
+    if wanted.block_v not in (None, block_k, *([] if options.fp8 or block_k == 16 else [block_k // 2])):
         raise UnsupportedError(
             f"block_v={wanted.block_v}: it is block_k ({block_k}) or, in 16 bits and from 16 up, half"
         )
     if wanted.num_warpgroups not in (None, 1, 2, 4):
         raise UnsupportedError(f"num_warpgroups={wanted.num_warpgroups}: the portable path takes 1, 2 or 4")
-    width = 1 if problem.options.fp8 else 2
+    k_bytes, v_bytes = dim * (1 if qk8 else 2), out_dim * (1 if options.fp8 else 2)
 
     def shared_bytes(stages: int) -> int:
-        return (block_q + 2 * stages * block_k) * problem.tile_dim * width
+        return block_q * k_bytes + stages * block_k * (k_bytes + v_bytes)
 
     prefetch = wanted.prefetch or max((n for n in (2, 3) if shared_bytes(n) <= budget * 0.8), default=1)
     if shared_bytes(prefetch) > budget:
@@ -260,6 +283,11 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
     )
 
 
+def _out_dim(problem: Problem) -> int:
+    """The columns of a tile of V."""
+    return padded_dim(problem.v_dim) if problem.options.qk_int8 and not problem.options.fp8 else problem.tile_dim
+
+
 def launch(config: KernelConfig, problem: Problem, operands: Operands, target: Target) -> None:
     assert config.block_q and config.num_warpgroups and config.prefetch
     packed_heads, options = problem.group if config.pack_gqa else 1, problem.options
@@ -267,7 +295,7 @@ def launch(config: KernelConfig, problem: Problem, operands: Operands, target: T
     kernel(
         prefill_kernel,
         *(config.block_q, config.block_k, config.block_v or config.block_k, packed_heads),
-        *(problem.head_dim, problem.v_dim, problem.tile_dim),
+        *(problem.head_dim, problem.v_dim, problem.tile_dim, _out_dim(problem)),
         *(problem.has_left_edge, options.attention_chunk, options.softcap > 0),
         num_warps=4 * config.num_warpgroups,
         num_stages=config.prefetch,

@@ -95,10 +95,23 @@ def load(
     head: gl.tensor,
     buffer: gl.shared_memory_descriptor,
     full: gl.shared_memory_descriptor,
+    tail: gl.shared_memory_descriptor = None,
 ) -> None:
+    """A `tail` takes the columns after the buffer's. A box is then one strip of either."""
     stop, first = _corner(boxes, entry, row, end)
-    mbarrier.expect(full, boxes.descriptor.block_type.nbytes)
-    tma_load(boxes.descriptor, [_EDGE, stop, first, head, 0], full, _as_box(boxes.descriptor, buffer))
+    _expect(full, buffer, tail)
+    if tail is None:
+        tma_load(boxes.descriptor, [_EDGE, stop, first, head, 0], full, _as_box(boxes.descriptor, buffer))
+    else:
+        _load_piece(boxes, stop, _EDGE - first, head, buffer, tail, 0, full)
+
+
+@gluon.jit
+def _expect(
+    full: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor, tail: gl.shared_memory_descriptor
+) -> None:
+    columns: gl.constexpr = buffer.shape[1] + (0 if tail is None else tail.shape[1])
+    mbarrier.expect(full, buffer.shape[0] * columns * buffer.dtype.primitive_bitwidth // 8)
 
 
 @gluon.jit
@@ -110,25 +123,36 @@ def load_pieces(
     head: gl.tensor,
     buffer: gl.shared_memory_descriptor,
     full: gl.shared_memory_descriptor,
+    tail: gl.shared_memory_descriptor = None,
 ) -> None:
     """Fills `buffer` from several boxes. Lane i has the place of box i and, unless all are whole, its valid rows."""
     size: gl.constexpr = boxes.descriptor.block_type.shape[2]
     lane = gl.arange(0, 32, entries.type.layout)
     stops = entries * boxes.per_entry + (rows + (size if counts is None else counts)) * boxes.per_row
-    mbarrier.expect(full, buffer.shape[0] * buffer.shape[1] * buffer.dtype.primitive_bitwidth // 8)
+    _expect(full, buffer, tail)
     if counts is None:
         for i in gl.static_range(buffer.shape[0] // size):
-            _load_piece(boxes, gl.sum(gl.where(lane == i, stops, 0), 0), size, head, buffer, i, full)
+            _load_piece(boxes, gl.sum(gl.where(lane == i, stops, 0), 0), size, head, buffer, tail, i, full)
     else:
         for j in range(buffer.shape[0] // size):
             stop, count = gl.sum(gl.where(lane == j, stops, 0), 0), gl.sum(gl.where(lane == j, counts, 0), 0)
-            _load_piece(boxes, stop, count, head, buffer, j, full)
+            _load_piece(boxes, stop, count, head, buffer, tail, j, full)
 
 
 @gluon.jit
 def _load_piece(
     boxes: Boxes, stop: gl.tensor, count: gl.tensor, head: gl.tensor, buffer: gl.shared_memory_descriptor,
-    piece: gl.tensor, full: gl.shared_memory_descriptor,
+    tail: gl.shared_memory_descriptor, piece: gl.tensor, full: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
+    _load_strips(boxes, stop, count, head, 0, buffer, piece, full)
+    if tail is not None:
+        _load_strips(boxes, stop, count, head, buffer.shape[1], tail, piece, full)
+
+
+@gluon.jit
+def _load_strips(
+    boxes: Boxes, stop: gl.tensor, count: gl.tensor, head: gl.tensor, column: gl.constexpr,
+    buffer: gl.shared_memory_descriptor, piece: gl.tensor, full: gl.shared_memory_descriptor,
 ) -> None:  # fmt: skip
     """A swizzled matrix is stored in strips of 128 bytes, so a box is one copy for each strip."""
     box: gl.constexpr = boxes.descriptor.block_type.shape
@@ -137,7 +161,7 @@ def _load_piece(
     targets = reinterpret(buffer, buffer.dtype, [strips * pieces, box[2], box[4]], buffer.layout)
     for strip in gl.static_range(strips):
         target = _as_box(boxes.descriptor, targets.index(strip * pieces + piece))
-        tma_load(boxes.descriptor, [_EDGE, stop, _EDGE - count, head, strip * box[4]], full, target)
+        tma_load(boxes.descriptor, [_EDGE, stop, _EDGE - count, head, column + strip * box[4]], full, target)
 
 
 @gluon.jit

@@ -10,10 +10,12 @@ import fused_mqa
 from fused_mqa import KernelConfig, reference
 
 PATHS = ["portable", pytest.param("hopper", marks=pytest.mark.hopper)]
-PRECISIONS = {"16bit": {}, "fp8": {"fp8": True}}
+PRECISIONS = {"16bit": {}, "fp8": {"fp8": True}, "qk8": {"qk_int8": True}}
 MASK_OPTIONS = ("causal", "softmax_scale", "window_size", "attention_chunk", "sinks", "softcap")
 # The codes round each weight to a quarter of an octave, which on flat scores is 5.5% of the result.
 FP8_KERNEL_ERROR = 0.075
+# A value that lies half way between two integers may round one way in the kernel, and the other in `round_trip`.
+INT8_TIES = 0.002
 
 
 SINKS = torch.tensor([4.0, -1.0, 6.0, -torch.inf])
@@ -128,7 +130,7 @@ def pytorch_attention(
 
 
 def check(out, lse, q, k, v, **options):
-    """16 bits must stay within twice PyTorch's error, and FP8 near exact attention over its rounded inputs."""
+    """16 bits must stay within twice PyTorch's error, and 8 bits near exact attention over its rounded inputs."""
     mask = {name: options[name] for name in MASK_OPTIONS if name in options}
     exact, exact_lse = exact_attention(q, k, v, return_softmax_lse=True, **mask)
     assert out.shape == (*q.shape[:3], v.shape[3]) and out.dtype == q.dtype
@@ -136,19 +138,22 @@ def check(out, lse, q, k, v, **options):
     assert (out[exact_lse.transpose(1, 2).isinf()] == 0).all()
     if exact.numel() == 0 or k.numel() == 0:
         return
-    if options.get("fp8"):
+    fp8, eight_bit = options.get("fp8", False), options.get("fp8") or options.get("qk_int8")
+    if eight_bit and not fp8 and "sinks" in mask:  # which would notice that `round_trip` has smoothed K
+        assert rel_error(out, exact) <= 0.02
+    elif eight_bit:
         rounding = {name: options[name] for name in options.keys() - {"fp8", *MASK_OPTIONS[:-1]}}
-        rounded = exact_attention(*fused_mqa.round_trip(q, k, v, **rounding), **mask)
-        assert rel_error(out, rounded) <= FP8_KERNEL_ERROR
+        rounded = exact_attention(*fused_mqa.round_trip(q, k, v, fp8=fp8, **rounding), **mask)
+        assert rel_error(out, rounded) <= (FP8_KERNEL_ERROR if fp8 else 2 * torch.finfo(q.dtype).eps + INT8_TIES)
         row = (-1,) if v.shape[-1] >= 64 else (-2, -1)  # a few values alone may all be near 0 by chance
-        assert ((out - rounded).norm(dim=row) <= 0.25 * rounded.norm(dim=row) + 1e-6).all()
+        assert ((out - rounded).norm(dim=row) <= (0.25 if fp8 else 0.05) * rounded.norm(dim=row) + 1e-6).all()
     else:
         theirs = pytorch_attention(q, k, v, **mask)
         # With scores in the thousands PyTorch is far off, so the type's own precision bounds the error too.
         assert rel_error(out, exact) <= min(2 * rel_error(theirs, exact), 2 * torch.finfo(q.dtype).eps)
         assert (out - exact).abs().max() <= 2 * (theirs - exact).abs().max()
     if lse is not None:
-        atol, rtol = (0.25, 0.02) if options.get("fp8") else (1e-3, 1e-5)
+        atol, rtol = (0.25, 0.02) if fp8 else (0.06, 0.005) if eight_bit else (1e-3, 1e-5)
         torch.testing.assert_close(lse.double(), exact_lse, atol=atol, rtol=rtol)
 
 

@@ -31,6 +31,7 @@ HOPPER_CALLS = {
     "fp8": {"fp8": True},
     "int8, 8 KV heads": {"fp8": True, "qk_int8": True, "kv_heads": 8},
     "fp8, every feature": {"fp8": True, **EVERYTHING},
+    "int8 scores": {"qk_int8": True},
 }
 
 
@@ -82,6 +83,16 @@ def test_the_fixed_step_looks_for_no_maximum_and_in_fp8_takes_no_exponential():
     for options, absent in (({}, "FMNMX"), ({"fp8": True}, "MUFU")):
         for loop in in_compiler(launch, options)[-1].inner_loops():
             assert sum(absent in line for line in loop) <= 2
+
+
+def test_int8_scores_are_half_as_many_products_as_the_values():
+    for loop in in_compiler(launch, {"qk_int8": True})[-1].inner_loops():
+        assert [sum(kind in line for line in loop) for kind in ("IGMMA", "HGMMA")] == [4, 8]
+
+
+def test_int8_scores_need_no_fp8_in_the_gpu():
+    kernels = in_compiler(launch, {"qk_int8": True}, {}, "portable", A100, capability=80)
+    assert len(kernels) == 4 and all(kernel.shared_bytes <= A100.shared_bytes for kernel in kernels)
 
 
 @pytest.mark.parametrize("path", ["hopper", "portable"])

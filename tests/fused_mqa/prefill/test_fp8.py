@@ -1,4 +1,4 @@
-"""What only FP8 can get wrong: long sums, scales, the rotation, and the choice of precision."""
+"""What only 8 bits can get wrong: long sums, scales, the rotation, and the choice of precision."""
 
 import pytest
 import torch
@@ -110,6 +110,42 @@ def test_the_largest_value_of_its_type_stays_itself(dtype, path, device):
     largest = torch.finfo(dtype).max
     v[..., :64], v[..., 64:] = largest, -largest
     assert (attention(q, k, v, fp8=True, config=config_for(path)) == v[:, :1]).all()
+
+
+@on_every_path
+def test_int8_scores_alone_have_a_third_of_the_error_of_fp8(path, device):
+    qkv = Case(64, 512).tensors(device)
+    exact = exact_attention(*qkv)
+    fp8, qk8 = (
+        rel_error(attention(*qkv, config=config_for(path), **{name: True}), exact) for name in ("fp8", "qk_int8")
+    )
+    assert 0.005 < qk8 < min(0.015, fp8 / 3)
+
+
+@on_every_path
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("lse", [False, True])
+def test_int8_scores_pass_on_a_nan_in_q_or_k(lse, path, device):
+    q, k, v = Case(8, 600, batch=2).tensors(device)
+    q[0, 3, 1, 5] = k[1, 599, 0, 7] = torch.nan  # a key that smoothing does not sample
+    result = attention(q, k, v, qk_int8=True, return_softmax_lse=lse, config=config_for(path))
+    spoilt = (result[0] if lse else result).isnan().all(-1)
+    assert spoilt[0].nonzero().tolist() == [[3, 1]] and spoilt[1].all()
+
+
+@on_every_path
+@pytest.mark.parametrize("block_k", [32, 64])
+def test_int8_scores_in_blocks_smaller_than_those_of_a_scale(block_k, path, device):
+    def edit(q, k, v):
+        k[:, 128:256] *= 2
+
+    run_and_check(Case([70, 150], [300, 150], edit=edit), device, path, {"qk_int8": True}, block_k=block_k)
+
+
+def test_the_operator_keeps_the_values_in_16_bits(device):
+    qkv = Case(9).tensors(device)
+    compiled = torch.compile(lambda *qkv: attention(*qkv, qk_int8=True), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(*qkv), attention(*qkv, qk_int8=True))
 
 
 def test_choose_precision_takes_the_fastest_setting_within_the_tolerance(device):

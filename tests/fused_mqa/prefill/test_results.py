@@ -1,4 +1,4 @@
-"""One table of cases, run against float64 on every path that the machine has, in 16 bits and in FP8."""
+"""One table of cases, run against float64 on every path that the machine has, in each precision."""
 
 import pytest
 import torch

@@ -32,6 +32,9 @@ class Rings(NamedTuple):
     """Each warpgroup has one slot."""
     k: Ring
     v: Ring
+    q_tail: Any
+    """With `spec.tail`, these two are rings that share the barriers of `q` and `k`."""
+    k_tail: Any
 
 
 class Outputs(NamedTuple):

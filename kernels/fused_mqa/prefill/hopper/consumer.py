@@ -36,7 +36,7 @@ def consume(
     tile = scheduler.read(pipeline.wait(rings.mailbox, q_index))
     blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
     if spec.gathers:
-        gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
+        gathered.fetch(q, tile, rings, warpgroup, spec)
     while tl.condition(tile.kv_head >= 0, disable_licm=True):
         if spec.listed and spec.warpgroups > 1 and warpgroup == 0 and tile.row < 0:
             kv_index = _pass_on(rings, q_index, kv_index, blocks, spec)
@@ -44,7 +44,7 @@ def consume(
             blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
             pipeline.release(rings.mailbox, q_index)
             if spec.gathers:
-                gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
+                gathered.fetch(q, tile, rings, warpgroup, spec)
         else:
             queries = _queries(tile, diagonal, rings, q_index, shape, logits, outputs.q_rows, scales, warpgroup, spec)
             context = TileContext(queries, blocks, rings, shape, scales, staging)
@@ -58,7 +58,7 @@ def consume(
             sums = mma.finish_values(sums, pending, spec)
             pipeline.release(rings.v, kv_index - 1)
             if spec.gathers:  # it arrives during the epilogue
-                gathered.fetch(q, tile, rings.q.buffers.index(warpgroup), warpgroup, spec)
+                gathered.fetch(q, tile, rings, warpgroup, spec)
 
             # Read a second time, so that it has held no registers meanwhile.
             finished = scheduler.read(pipeline.peek(rings.mailbox, q_index))
@@ -122,12 +122,13 @@ def _queries(
         gathered.await_fetch()
     else:
         pipeline.wait(rings.q, q_index * spec.warpgroups + warpgroup)
-    if spec.fp8:
+    if spec.qk8:
         rows: gl.constexpr = gl.SliceLayout(1, softmax.mma_layout(spec.block_k, True))
         if spec.rotates_q:
-            q, q_scale = fp8.round_q(q, scales.rotation, rings.k.buffers.dtype)
+            q, q_scale = fp8.round_q(q, scales.rotation, rings.k.buffers.dtype, not spec.fp8)
         else:
             offsets, exists = epilogue.row_offsets(tile, shape, q_rows, rows, warpgroup, spec)
             q_scale = gl.load(scales.q + offsets, mask=exists, other=0.0)
         logits = Logits(gl.convert_layout(q_scale, rows, assert_trivial=True)[:, None] * logits.scale, logits.cap)
-    return Queries(q, logits, diagonal, phase, ptx.uniform(tile.k_len), ptx.uniform(tile.k_scales))
+    tail = rings.q_tail.buffers.index(warpgroup) if spec.tail else q
+    return Queries(q, tail, logits, diagonal, phase, ptx.uniform(tile.k_len), ptx.uniform(tile.k_scales))

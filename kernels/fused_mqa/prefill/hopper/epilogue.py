@@ -56,9 +56,9 @@ def _store_partial(
 ) -> None:
     row = warpgroup * 64 + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))
     _, _, exists = scheduler.rows_of(tile, row, spec)
-    place, column = tile.partial + tile.row + row, gl.arange(0, spec.dim, gl.SliceLayout(0, out.type.layout))
-    gl.store(partials + (place * spec.dim)[:, None] + column[None, :], out, exists[:, None])
-    pairs = partials + ROOM * spec.dim + 2 * place
+    place, column = tile.partial + tile.row + row, gl.arange(0, spec.out_dim, gl.SliceLayout(0, out.type.layout))
+    gl.store(partials + (place * spec.out_dim)[:, None] + column[None, :], out, exists[:, None])
+    pairs = partials + ROOM * spec.out_dim + 2 * place
     gl.store(pairs, gl.convert_layout(lse, row.type.layout, assert_trivial=True), exists)
     gl.store(pairs + 1, gl.convert_layout(factor, row.type.layout, assert_trivial=True), exists)
 
@@ -93,7 +93,7 @@ def finish(
             kept, lse = add_sink(lse, gl.load(outputs.sinks + head))
             factor *= kept
         result = (out * softmax.by_row(factor, out)).to(staging.dtype)
-        if spec.out_columns == spec.dim:
+        if spec.out_columns == spec.out_dim:
             _store_columns(result, outputs, staging, tile, 0, warpgroup, spec)
         else:
             left, right = gl.split(result.reshape([64, 2, spec.out_columns]).permute([0, 2, 1]))

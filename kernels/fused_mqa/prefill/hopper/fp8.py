@@ -1,4 +1,4 @@
-"""What the consumers do in FP8 alone: round Q, and keep a second level of sums."""
+"""What the consumers do in 8 bits alone: round Q, and in FP8 keep a second level of sums."""
 
 from typing import NamedTuple
 
@@ -45,12 +45,15 @@ def make_rotation(matrix: gl.tensor, dim: gl.constexpr) -> gl.shared_memory_desc
 
 @gluon.jit
 def round_q(
-    q: gl.shared_memory_descriptor, rotation: gl.shared_memory_descriptor, dtype: gl.constexpr
+    q: gl.shared_memory_descriptor, rotation: gl.shared_memory_descriptor, dtype: gl.constexpr, keeps_nan: gl.constexpr
 ) -> tuple[gl.shared_memory_descriptor, gl.tensor]:
     """Rotates Q and rounds it to `dtype`, into the first half of its own buffer. Returns that, and each row's scale."""
     dim: gl.constexpr = q.shape[1]
     x = warpgroup_mma(q, rotation, gl.zeros([64, dim], gl.float32, softmax.mma_layout(dim, False)), use_acc=False)
-    scale = gl.maximum(gl.max(gl.abs(x), axis=1), 1e-30) * (1 / 127 if dtype.is_int() else 1 / 448)
+    largest = gl.max(gl.abs(x), axis=1)
+    scale = gl.maximum(largest, 1e-30) * (1 / 127 if dtype.is_int() else 1 / 448)
+    if keeps_nan:  # no integer is one, so only the scale can carry it on
+        scale = gl.where(largest == largest, scale, largest)
     x *= (1 / scale)[:, None]
     if dtype.is_int():  # beside 1.5 x 2**23, the low byte of a float32 is the nearest integer
         x = (x + 12582912.0).to(gl.int32, bitcast=True)

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fused_mqa.prefill.hopper import scheduler
-from fused_mqa.prefill.hopper.arguments import Gathered
+from fused_mqa.prefill.hopper.arguments import Gathered, Rings
 from fused_mqa.prefill.hopper.scheduler import Tile
 from fused_mqa.sm90.compat import async_load, barrier
 
@@ -33,14 +33,15 @@ def _pointers(
 
 
 @gluon.jit
-def fetch(
-    q: Gathered, tile: Tile, buffer: gl.shared_memory_descriptor, warpgroup: gl.constexpr, spec: gl.constexpr
-) -> None:
+def fetch(q: Gathered, tile: Tile, rings: Rings, warpgroup: gl.constexpr, spec: gl.constexpr) -> None:
     """Starts to copy a tile's Q, once the warpgroup has done with the last one."""
-    width: gl.constexpr = spec.dim if spec.fp8 and not spec.rotates_q else spec.head_dim
+    width: gl.constexpr = spec.dim if spec.qk8 and not spec.rotates_q else spec.head_dim
     pointers, inside = _pointers(q, tile, 0, spec.dim, width, warpgroup, spec)
     barrier()
-    async_load(buffer, pointers, inside)
+    async_load(rings.q.buffers.index(warpgroup), pointers, inside)
+    if spec.tail:
+        tail_pointers, tail_inside = _pointers(q, tile, spec.dim, spec.tail, width, warpgroup, spec)
+        async_load(rings.q_tail.buffers.index(warpgroup), tail_pointers, tail_inside)
     async_copy.commit_group()
 
 

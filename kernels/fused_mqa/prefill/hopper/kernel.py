@@ -15,7 +15,7 @@ from fused_mqa.prefill.hopper.producer import produce
 from fused_mqa.prefill.hopper.scheduler import Schedule, Shape
 from fused_mqa.sm90 import boxes, ptx
 from fused_mqa.sm90.boxes import Boxes
-from fused_mqa.sm90.pipeline import make_ring
+from fused_mqa.sm90.pipeline import Ring, make_ring
 
 # An SM has 512 registers for each thread of a warpgroup; the producer's warp counts as a whole warpgroup.
 # These are the registers per thread at launch, for one to three consumers. The producer then hands most of its over.
@@ -27,6 +27,12 @@ _STEPS = [f"{tensor}_per_{axis}" for tensor in ("q", "k", "v", "out") for axis i
     "q_per_head",
     "out_per_head",
 ]
+
+
+@gluon.jit
+def _tail(ring: Ring, spec: gl.constexpr) -> Ring:
+    shape: gl.constexpr = ring.buffers.shape
+    return Ring(boxes.matrices(shape[0], shape[1], spec.tail, ring.buffers.dtype), ring.full, ring.free)
 
 
 @gluon.jit(do_not_specialize=_SIZES + _STEPS)
@@ -80,10 +86,12 @@ def prefill_kernel(
     first: gl.constexpr = scheduler.MAILBOX_SLOTS + spec.warpgroups
     k_ring = make_ring(boxes.matrices(spec.stages, spec.block_k, spec.dim, k.dtype), first, spec.warpgroups)
     v_buffers = (
-        boxes.allocate(spec.stages, v) if spec.fp8 else boxes.matrices(spec.stages, spec.block_k, spec.dim, v.dtype)
+        boxes.allocate(spec.stages, v) if spec.fp8 else boxes.matrices(spec.stages, spec.block_k, spec.out_dim, v.dtype)
     )
     v_ring = make_ring(v_buffers, first + spec.stages, spec.warpgroups)
-    rings = Rings(scheduler.make_mailbox(spec), q_ring, k_ring, v_ring)
+    q_tail = _tail(q_ring, spec) if spec.tail else None
+    k_tail = _tail(k_ring, spec) if spec.tail else None
+    rings = Rings(scheduler.make_mailbox(spec), q_ring, k_ring, v_ring, q_tail, k_tail)
     staging = boxes.matrices(spec.warpgroups, 64, spec.out_columns, gl.bfloat16 if spec.bf16 else gl.float16)
     outputs = Outputs(target, staging, lse, q_rows, sinks, partials)
     rotation = fp8.make_rotation(factors.rotation, spec.dim) if spec.rotates_q else None

@@ -43,17 +43,21 @@ class HopperLaunch:
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
         spec, gpu, dtype = tiles.spec, devices.limits(problem.q.device), problem.q.dtype
         k_dtype = torch.int8 if problem.options.qk_int8 else E4M3 if spec.fp8 else dtype
+        columns = _STRIP if spec.tail else spec.dim
         self._q = self._out = _gathered
         if not spec.gathers:
             box = ROWS // spec.packed_heads, spec.packed_heads
-            self._q = functools.partial(_boxed, boxes.template(dtype if spec.rotates_q else k_dtype, *box, spec.dim))
+            self._q = functools.partial(_boxed, boxes.template(dtype if spec.rotates_q else k_dtype, *box, columns))
             self._out = functools.partial(_boxed, boxes.template(problem.out_dtype, *box, spec.out_columns))
-        keys, columns = (math.gcd(spec.page_size, spec.block_k), _STRIP) if spec.page_size else (spec.block_k, spec.dim)
-        self._k = boxes.template(k_dtype, keys, 1, columns)
-        self._v = boxes.template(E4M3, spec.dim, 1, spec.block_k) if spec.fp8 else self._k
+        if spec.page_size:
+            self._k = self._v = boxes.template(dtype, math.gcd(spec.page_size, spec.block_k), 1, _STRIP)
+        else:
+            values = (E4M3, spec.out_dim, 1, spec.block_k) if spec.fp8 else (dtype, spec.block_k, 1, spec.out_dim)
+            self._k, self._v = boxes.template(k_dtype, spec.block_k, 1, columns), boxes.template(*values)
         self._heads, self._kv_heads, self._group, self._spec = problem.heads, problem.kv_heads, problem.group, spec
+        key_bytes = problem.head_dim * k_dtype.itemsize + problem.v_dim * (1 if spec.fp8 else 2)
         # Each half of the L2 keeps its own copy of K and V, and Q and O pass through.
-        self._keys_in_l2 = gpu.l2_bytes // 3 // (problem.head_dim * (2 if spec.fp8 else 4))
+        self._keys_in_l2 = gpu.l2_bytes // 3 // key_bytes
         self._most_blocks = max(gpu.sms - problem.options.sm_margin, 1) if tiles.config.persistent else sys.maxsize
         self._launch = Launch(_kernel(spec))
         self._list = _List(problem, spec, self._most_blocks, self._keys_in_l2) if spec.listed else None
@@ -90,7 +94,7 @@ class _List:
         count, self._heads = problem.sequences, problem.heads
         size = next(size for size in _LIST_WARPS if size >= count)
         self._sms, self._words = sms, worklist.words(count)
-        self._floats = merge.ROOM.value * (spec.dim + 2)
+        self._floats = merge.ROOM.value * (spec.out_dim + 2)
         self._most_splits, self._blocks_in_l2 = problem.options.num_splits or sms, keys_in_l2 // spec.block_k
         self._head_sets = problem.heads // spec.packed_heads, problem.kv_heads
         listing = kernel(worklist.worklist_kernel, size, spec, launch_pdl=True, num_warps=_LIST_WARPS[size])

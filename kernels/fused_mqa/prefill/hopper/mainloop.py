@@ -100,14 +100,16 @@ def _fixed_step(
     """Returns the block's weights, what they count for, whether one is too large, and the sums with `weights` added."""
     rings, p = tile.rings, softmax.operand(weights, spec)
     if spec.overlap:
-        if not COPIES_OPERANDS:
+        if spec.fp8 and not COPIES_OPERANDS:
             k_scale = mma.key_scale(tile.queries, block, tile.scales, spec)
         k = pipeline.wait(rings.k, kv_index)
         mma.wait_turn(warpgroup, spec)
-        pending_scores = mma.start_scores(tile.queries.q, k, weights, spec)
+        pending_scores = mma.start_scores(tile.queries, k, rings, kv_index, weights, spec)
+        if not spec.fp8:  # any earlier, and ptxas would hold Q x K back until it has arrived
+            k_scale = mma.key_scale(tile.queries, block, tile.scales, spec)
         pending_values = mma.start_values(sums, p, pipeline.peek(rings.v, kv_index - 1), tile.scales, spec)
         mma.pass_turn(warpgroup, spec)
-        if COPIES_OPERANDS:  # which leave no register for an earlier load
+        if spec.fp8 and COPIES_OPERANDS:  # which leave no register for an earlier load
             k_scale = mma.key_scale(tile.queries, block, tile.scales, spec)
         scores, scale = mma.finish_scores(pending_scores, k_scale, tile.queries.logits, spec, before_values=True)
     else:
@@ -129,7 +131,8 @@ def _scores(
     tile: TileContext, old_weights: gl.tensor, block: gl.tensor, kv_index: gl.tensor, spec: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     k_scale = mma.key_scale(tile.queries, block, tile.scales, spec)
-    pending = mma.start_scores(tile.queries.q, pipeline.wait(tile.rings.k, kv_index), old_weights, spec)
+    k = pipeline.wait(tile.rings.k, kv_index)
+    pending = mma.start_scores(tile.queries, k, tile.rings, kv_index, old_weights, spec)
     return mma.finish_scores(pending, k_scale, tile.queries.logits, spec)
 
 

@@ -25,9 +25,9 @@ def merge_kernel(
     spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """There are at most `size` requests."""
-    step: tl.constexpr = worklist.MERGED_VALUES // spec.dim
+    step: tl.constexpr = worklist.MERGED_VALUES // spec.out_dim
     # The prefill kernel has waited for the list, so that can be read while it runs.
-    request, column = tl.arange(0, size), tl.arange(0, spec.dim)[None, :]
+    request, column = tl.arange(0, size), tl.arange(0, spec.out_dim)[None, :]
     first_jobs = worklist.entry_of(table, count, tl.minimum(request, count - 1)).first_job
     for job in range(tl.program_id(0), worklist.header_of(table).merge_jobs, tl.num_programs(0)):
         sequence = tl.sum(((request < count) & (first_jobs <= job)).to(tl.int32)) - 1
@@ -39,7 +39,7 @@ def merge_kernel(
         pointers = rows.starts(out, span, token, head) + column
         pdl.await_previous_kernel(True)
         result, row_lse = _merged(
-            partials, entry.first_partial + place, exists, span.length * heads, entry.splits, spec.dim
+            partials, entry.first_partial + place, exists, span.length * heads, entry.splits, spec.out_dim
         )
         if sinks is not None:
             kept, row_lse = add_sink(row_lse, tl.load(sinks + head, exists, other=0.0))

@@ -7,27 +7,30 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from fused_mqa.common.sequences import highest_key, lowest_key
+from fused_mqa.formats import codes
 from fused_mqa.prefill.hopper import softmax
-from fused_mqa.prefill.hopper.arguments import Logits
+from fused_mqa.prefill.hopper.arguments import Logits, Rings
 from fused_mqa.prefill.hopper.fp8 import Scales
 from fused_mqa.prefill.hopper.scheduler import Shape
 from fused_mqa.prefill.hopper.softmax import Sums
-from fused_mqa.sm90 import ptx
+from fused_mqa.sm90 import pipeline, ptx
 
 
 class Queries(NamedTuple):
     """A warpgroup's 64 rows of one tile."""
 
     q: gl.shared_memory_descriptor
+    tail: gl.shared_memory_descriptor
+    """Read only with `spec.tail`."""
     logits: Logits
-    """In FP8, with a scale for each row."""
+    """In 8 bits, with a scale for each row."""
     diagonal: gl.tensor
     """The key on the first row's diagonal."""
     phase: gl.tensor
     """The rows of that row's token that lie before it."""
     k_len: gl.tensor
     k_scales: gl.tensor
-    """In FP8, the index of the first block's scale."""
+    """In 8 bits, the index of the first block's scale."""
 
 
 @gluon.jit
@@ -44,19 +47,27 @@ def pass_turn(warpgroup: gl.constexpr, spec: gl.constexpr) -> None:
 
 @gluon.jit
 def key_scale(queries: Queries, block: gl.tensor, scales: Scales, spec: gl.constexpr) -> gl.tensor:
-    return gl.load(scales.k + (queries.k_scales + block).to(gl.uint32)) if spec.fp8 else 1.0
+    prepared = block // (codes.BLOCK // spec.block_k)
+    return gl.load(scales.k + (queries.k_scales + prepared).to(gl.uint32)) if spec.qk8 else 1.0
 
 
 @gluon.jit
 def start_scores(
-    q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, old_weights: gl.tensor, spec: gl.constexpr
-) -> gl.tensor:
+    queries: Queries, k: gl.shared_memory_descriptor, rings: Rings, kv_index: gl.tensor, old_weights: gl.tensor,
+    spec: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     """The scores overwrite `old_weights`. Left to itself, ptxas would give each their own registers."""
     unused = old_weights
     if spec.fp8:
         layout: gl.constexpr = softmax.mma_layout(spec.block_k, True)
         unused = gl.zeros([64, spec.block_k], gl.int32 if k.dtype.is_int() else gl.float32, layout)
-    return warpgroup_mma(q, k.permute((1, 0)), unused, use_acc=False, is_async=True)
+    elif spec.qk8:
+        unused = old_weights.to(gl.int32, bitcast=True)
+    pending = warpgroup_mma(queries.q, k.permute((1, 0)), unused, use_acc=False, is_async=True)
+    if spec.tail:
+        k_tail = pipeline.peek(rings.k_tail, kv_index)
+        pending = warpgroup_mma(queries.tail, k_tail.permute((1, 0)), pending, is_async=True)
+    return pending
 
 
 @gluon.jit

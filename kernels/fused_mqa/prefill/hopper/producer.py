@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from fused_mqa.common import sequences, unowned
 from fused_mqa.common.sequences import Batch, Span
+from fused_mqa.formats import codes
 from fused_mqa.prefill.hopper import scheduler, tickets, worklist
 from fused_mqa.prefill.hopper.arguments import Rings, Sources
 from fused_mqa.prefill.hopper.scheduler import Schedule, Shape, Tile
@@ -15,6 +16,8 @@ from fused_mqa.sm90 import boxes, pipeline, ptx
 
 class _Keys(NamedTuple):
     span: Span
+    prepared: gl.tensor
+    """In 8 bits, the sequence's first prepared block. Each is an entry of its own."""
     head: gl.tensor
     lowest: gl.tensor
     """The first one that the tile sees."""
@@ -26,7 +29,8 @@ def _load_q(sources: Sources, rings: Rings, q_index: gl.tensor, tile: Tile, spec
         # A warpgroup before the sequence's start stores nothing, so any rows will do.
         row = tile.q_start + scheduler.token_of(tile.row + warpgroup * 64, spec)
         buffer, full = pipeline.claim(rings.q, q_index * spec.warpgroups + warpgroup)
-        boxes.load(sources.q, tile.q_entry, row, tile.q_start + tile.q_len, tile.head, buffer, full)
+        tail = rings.q_tail.buffers.index(warpgroup) if spec.tail else None
+        boxes.load(sources.q, tile.q_entry, row, tile.q_start + tile.q_len, tile.head, buffer, full, tail)
 
 
 @gluon.jit
@@ -60,19 +64,22 @@ def _load_kv(
     at_edge: gl.constexpr, spec: gl.constexpr,
 ) -> None:  # fmt: skip
     """Only a tile's first block and its last are `at_edge`, where a piece may be cut short."""
+    tail = pipeline.peek(rings.k_tail, kv_index) if spec.tail else None
     if spec.page_size:
         key, counts = _pieces(sources, keys, block, spec)
         rows = (key % spec.page_size).to(gl.int32)
         buffer, full = pipeline.claim(rings.k, kv_index)
-        boxes.load_pieces(sources.k, pages, rows, counts if at_edge else None, keys.head, buffer, full)
+        boxes.load_pieces(sources.k, pages, rows, counts if at_edge else None, keys.head, buffer, full, tail)
         buffer, full = pipeline.claim(rings.v, kv_index)
         boxes.load_pieces(sources.v, pages, rows, counts if at_edge else None, keys.head, buffer, full)
     else:
-        entry, row, end = keys.span.entry, keys.span.start + block * spec.block_k, keys.span.start + keys.span.length
-        if spec.fp8:  # each prepared block is an entry of its own
-            entry, row, end = entry + block, block * 0, block * 0 + 256
+        stored = keys.span.entry, keys.span.start + block * spec.block_k, keys.span.start + keys.span.length
+        parts: gl.constexpr = codes.BLOCK // spec.block_k
+        prepared = keys.prepared + block // parts, block % parts * spec.block_k, block * 0 + 256
+        entry, row, end = prepared if spec.qk8 else stored
         buffer, full = pipeline.claim(rings.k, kv_index)
-        boxes.load(sources.k, entry, row, end, keys.head, buffer, full)
+        boxes.load(sources.k, entry, row, end, keys.head, buffer, full, tail)
+        entry, row, end = prepared if spec.fp8 else stored
         buffer, full = pipeline.claim(rings.v, kv_index)
         boxes.load(sources.v, entry, row, end, keys.head, buffer, full)
 
@@ -100,10 +107,10 @@ def produce(
     q_index = gl.to_tensor(0).to(gl.uint32)
     kv_index = q_index
     while index < tiles:
-        tile, span = scheduler.locate(index, batch, shape, schedule, spec)
+        tile, span, prepared = scheduler.locate(index, batch, shape, schedule, spec)
         first, stop = scheduler.loaded_blocks(tile, shape, spec)
         diagonal = scheduler.token_of(tile.row, spec) + tile.k_len - tile.q_len
-        keys = _Keys(span, tile.head // shape.group, sequences.lowest_key(diagonal, shape.left, spec.chunk))
+        keys = _Keys(span, prepared, tile.head // shape.group, sequences.lowest_key(diagonal, shape.left, spec.chunk))
         exists = tile.row + 64 * spec.warpgroups > 0
         # Pages are looked up a block ahead.
         pages, ahead = _find_pages(sources, keys, stop - 1, spec), _find_pages(sources, keys, stop - 2, spec)
@@ -133,5 +140,5 @@ def produce(
     zero = index * 0
     scheduler.post(rings.mailbox, q_index, Tile(zero - 1, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero))
     if out_rows is not None:  # beside the consumers' last tile
-        column = gl.arange(0, spec.dim, gl.BlockedLayout([spec.dim // 32], [32], [1], [0]))
+        column = gl.arange(0, spec.out_dim, gl.BlockedLayout([spec.out_dim // 32], [32], [1], [0]))
         unowned.clear(out_rows, lse, batch.tables.cu_q, batch.count, batch.q_rows, shape.heads, column)

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from fused_mqa.common import sequences
 from fused_mqa.common.sequences import Batch, Blocks, Span
+from fused_mqa.formats import codes
 from fused_mqa.prefill.hopper import worklist
 from fused_mqa.sm90 import pipeline
 from fused_mqa.sm90.pipeline import Ring, make_ring
@@ -33,7 +34,7 @@ class Schedule(NamedTuple):
     worklist: gl.tensor
     """With it, `tiles` and `section` come from there."""
     k_slots: gl.tensor
-    """In FP8, the prepared blocks of all sequences."""
+    """In 8 bits, the prepared blocks of all sequences."""
 
 
 class Tile(NamedTuple):
@@ -47,7 +48,7 @@ class Tile(NamedTuple):
     q_len: gl.tensor
     k_len: gl.tensor
     k_scales: gl.tensor
-    """In FP8, the index of the first block's scale."""
+    """In 8 bits, the index of the first block's scale."""
     first: gl.tensor
     """These are sent only with a worklist: the blocks to load, and where its head set's partial rows start, or -1."""
     stop: gl.tensor
@@ -55,8 +56,10 @@ class Tile(NamedTuple):
 
 
 @gluon.jit
-def locate(index: gl.tensor, batch: Batch, shape: Shape, schedule: Schedule, spec: gl.constexpr) -> tuple[Tile, Span]:
-    """Returns tile `index` and its sequence's keys. In FP8, their entry is the first prepared block."""
+def locate(
+    index: gl.tensor, batch: Batch, shape: Shape, schedule: Schedule, spec: gl.constexpr
+) -> tuple[Tile, Span, gl.tensor]:
+    """Returns tile `index`, its sequence's keys and, in 8 bits, the first of the blocks that were prepared of them."""
     size: gl.constexpr = 64 * spec.warpgroups
     per_token: gl.constexpr = spec.packed_heads
     cu_q, head_sets, zero = batch.tables.cu_q, shape.heads // spec.packed_heads, index * 0
@@ -79,9 +82,10 @@ def locate(index: gl.tensor, batch: Batch, shape: Shape, schedule: Schedule, spe
         head_set, from_end = _in_sections(index - first * head_sets, slots, head_sets, schedule.section)
     q, k = sequences.queries(batch, sequence), sequences.keys(batch, sequence)
     row, head, k_scales = (q.length * per_token + 63) // 64 * 64 - (from_end + 1) * size, head_set * per_token, zero
-    if spec.fp8:
-        k = Span(sequences.first_slot(batch.tables.cu_k, batch.k_rows, sequence, spec.block_k), k.start, k.length)
-        k_scales = head // shape.group * schedule.k_slots + k.entry
+    prepared = zero
+    if spec.qk8:
+        prepared = sequences.first_slot(batch.tables.cu_k, batch.k_rows, sequence, codes.BLOCK)
+        k_scales = head // shape.group * schedule.k_slots + prepared
     kv_head = sequence * (shape.heads // shape.group) + head // shape.group
     tile = Tile(kv_head, head, row, q.entry, q.start, q.length, k.length, k_scales, zero, zero, zero)
     if spec.listed:
@@ -93,7 +97,7 @@ def locate(index: gl.tensor, batch: Batch, shape: Shape, schedule: Schedule, spe
         partial = entry.first_partial + (split * head_sets + head_set) * q.length * per_token
         partial = gl.where(entry.splits > 1, partial, -1)
         tile = Tile(kv_head, head, row, q.entry, q.start, q.length, k.length, k_scales, first, stop, partial)
-    return tile, k
+    return tile, k, prepared
 
 
 @gluon.jit

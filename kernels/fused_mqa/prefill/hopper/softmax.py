@@ -37,8 +37,8 @@ class Sums(NamedTuple):
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int, fp8: bool) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 if fp8 else 16])
+def mma_layout(columns: int, in_8_bits: bool) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 if in_8_bits else 16])
 
 
 @gluon.jit
@@ -50,9 +50,9 @@ def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 @gluon.jit
 def nothing(spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
     """Weights and sums of the right types, for before the first tile."""
-    scores = gl.zeros([64, spec.block_k], gl.float32, mma_layout(spec.block_k, spec.fp8))
+    scores = gl.zeros([64, spec.block_k], gl.float32, mma_layout(spec.block_k, spec.qk8))
     weights, added = _weigh(scores, 1.0, 0.0, spec)
-    out = gl.zeros([64, spec.dim], gl.float32, mma_layout(spec.dim, spec.fp8))
+    out = gl.zeros([64, spec.out_dim], gl.float32, mma_layout(spec.out_dim, spec.fp8))
     total = gl.zeros([64, 8], gl.float32, mma_layout(8, True)) if spec.fp8 else gl.zeros_like(added)
     return gl.zeros_like(weights), _empty(
         gl.zeros([64], gl.float32, gl.SliceLayout(1, scores.type.layout)), out, total, spec
@@ -130,7 +130,7 @@ def row_totals(sums: Sums, spec: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def operand(weights: gl.tensor, spec: gl.constexpr) -> gl.tensor:
     """P, as wgmma takes it."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(spec.dim, spec.fp8), 4 if spec.fp8 else 2)
+    layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(spec.out_dim, spec.fp8), 4 if spec.fp8 else 2)
     if spec.fp8:
         # This only renames registers, because V's tokens are stored in the same order.
         p = gl.join(weights, weights).reshape([64, spec.block_k // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4])

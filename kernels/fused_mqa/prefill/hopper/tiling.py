@@ -27,6 +27,7 @@ class PrefillShape(NamedTuple):
     v_dim: int
     group: int
     bf16: bool
+    qk8: bool
     fp8: bool
     rotates_q: bool
     window: bool
@@ -60,6 +61,11 @@ class PrefillSpec:
     block_k: int
     stages: int
     dim: int
+    """The columns of a tile of Q or K, but for its tail."""
+    tail: int
+    """Further columns, in buffers of their own: Gluon's shapes are powers of two, and 192 is none."""
+    out_dim: int
+    """The columns of a tile of V or of the output."""
     out_columns: int
     """Output columns that are staged in shared memory at a time."""
     bf16: bool
@@ -74,16 +80,18 @@ class PrefillSpec:
     page_size: int
     """0 without pages."""
     softcap: bool
+    qk8: bool
+    """Whether Q x K is in 8 bits, with a scale for each row of Q and each block of K."""
     fp8: bool
+    """Whether P x V is too."""
     rotates_q: bool
     """Whether Q arrives in 16 bits, to be rotated and rounded by the kernel."""
 
     def stage_bytes(self) -> int:
-        return 2 * self.block_k * self.dim * (1 if self.fp8 else 2)
+        return self.block_k * ((self.dim + self.tail) * (1 if self.qk8 else 2) + self.out_dim * (1 if self.fp8 else 2))
 
     def shared_bytes(self) -> int:
-        width = 1 if self.fp8 else 2
-        q = self.warpgroups * ROWS * self.dim * (2 if self.rotates_q else width)
+        q = self.warpgroups * ROWS * (self.dim + self.tail) * (1 if self.qk8 and not self.rotates_q else 2)
         kv = self.stages * self.stage_bytes()
         out = self.warpgroups * ROWS * self.out_columns * 2
         rotation = self.dim * self.dim * 2 if self.rotates_q else 0
@@ -115,7 +123,8 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
     is_small = entries * rows * heads <= (2 if problem.max_k <= _SHORT_KEYS else 1) * ROWS * gpu.sms
     if listed:  # where splits reach the SMs
         is_small = problem.max_q * group <= ROWS or (is_small and problem.max_k <= _SHORT_KEYS)
-    numbers = q.dtype != torch.float16, options.fp8, options.fp8 and _rotates_q(problem)
+    qk8 = options.fp8 or options.qk_int8
+    numbers = q.dtype != torch.float16, qk8, options.fp8, qk8 and _rotates_q(problem)
     mask = problem.has_left_edge, options.attention_chunk, options.softcap > 0
     may_be_short = problem.max_q < 2 * ROWS or (listed and not problem.is_even)
     is_short, is_narrow = may_be_short and group & (group - 1) > 0, listed and 0 <= options.window_size[0] < 2 * ROWS
@@ -129,7 +138,8 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
 def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> Tiles:
     wanted = given or KernelConfig()
     warpgroups = _warpgroups(shape, wanted)
-    block_k = wanted.block_k or (64 if (shape.tile_dim == 256 or shape.is_narrow) and not shape.fp8 else 128)
+    _, _, out_dim = _widths(shape, wanted)
+    block_k = wanted.block_k or (64 if (out_dim == 256 or shape.is_narrow) and not shape.fp8 else 128)
     if shape.fp8 and block_k != codes.BLOCK:
         raise UnsupportedError(f"block_k={block_k}: FP8 keys are scaled and stored in blocks of {codes.BLOCK}")
     if block_k not in (32, 64, 128):
@@ -148,12 +158,12 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         block_k=block_k,
         prefetch=wanted.prefetch or 1,
         num_warpgroups=warpgroups,
-        pingpong=warpgroups > 1 and wanted.pingpong is not False,
+        pingpong=_best_pingpong(shape, warpgroups) if wanted.pingpong is None else wanted.pingpong,
         persistent=wanted.persistent is not False,
         pack_gqa=packed_heads > 1,
         path="hopper",
     )
-    spec = _spec(shape, config, packed_heads)
+    spec = _spec(shape, config, packed_heads, wanted)
     if spec.shared_bytes() > budget:
         raise UnsupportedError(
             f"block_q={config.block_q}, block_k={block_k} and prefetch={config.prefetch} need "
@@ -161,7 +171,7 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         )
     fitting = spec.stages + (budget - spec.shared_bytes()) // spec.stage_bytes()
     config = replace(config, prefetch=wanted.prefetch or min(fitting, _MAX_STAGES))
-    return Tiles(config, _spec(shape, config, packed_heads))
+    return Tiles(config, _spec(shape, config, packed_heads, wanted))
 
 
 def _warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
@@ -186,6 +196,11 @@ def _best_warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
     return 3 if shape.tile_dim == 64 and not shape.fp8 and not shape.listed else 2
 
 
+def _best_pingpong(shape: PrefillShape, warpgroups: int) -> bool:
+    """Two warpgroups with int8 scores and 16-bit values lose more by waiting for their turns than they gain."""
+    return warpgroups > (2 if shape.qk8 and not shape.fp8 else 1)
+
+
 def _packed_heads(shape: PrefillShape, pack_gqa: bool | None) -> int:
     """Gathering rows costs a microsecond a tile, so long requests pack only a part of the group that divides 64."""
     part = math.gcd(shape.group, ROWS)
@@ -194,10 +209,24 @@ def _packed_heads(shape: PrefillShape, pack_gqa: bool | None) -> int:
     return shape.group if (part == 1 and pack_gqa) or (part < 16 and shape.is_short) else part
 
 
-def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int) -> PrefillSpec:
+def _widths(shape: PrefillShape, wanted: KernelConfig) -> tuple[int, int, int]:
+    """`dim`, `tail` and `out_dim`."""
+    dim, out_dim = shape.tile_dim, padded_dim(shape.v_dim)
+    if shape.qk8:
+        return dim, 0, dim if shape.fp8 else out_dim
+    if 128 < shape.head_dim <= 192 and out_dim <= 128 and wanted.block_k == 128:
+        return 128, 64, out_dim
+    return dim, 0, dim
+
+
+def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int, wanted: KernelConfig) -> PrefillSpec:
     assert config.num_warpgroups and config.block_k and config.prefetch
+    dim, tail, out_dim = _widths(shape, wanted)
     # Scores, P and the output at once take more registers than three warpgroups have, or FP8's widest heads leave.
-    roomy = config.num_warpgroups < 3 and not (shape.fp8 and shape.tile_dim == 256)
+    roomy = config.num_warpgroups < 3 and not (shape.fp8 and out_dim == 256)
+    # FP8 keeps its second level of sums in the output's buffer, which must then hold whole rows. Where a tail or the
+    # rotation takes room, a narrower buffer leaves enough for one more stage.
+    out_columns = out_dim if shape.fp8 else 64 if tail or shape.rotates_q else min(out_dim, 128)
     gathers = ROWS % packed_heads > 0
     return PrefillSpec(
         warpgroups=config.num_warpgroups,
@@ -207,9 +236,10 @@ def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int) -> Prefi
         v_dim=shape.v_dim * gathers,
         block_k=config.block_k,
         stages=config.prefetch,
-        dim=shape.tile_dim,
-        # FP8 keeps its second level of sums in the output's buffer, which must then hold whole rows.
-        out_columns=shape.tile_dim if shape.fp8 else min(shape.tile_dim, 128),
+        dim=dim,
+        tail=tail,
+        out_dim=out_dim,
+        out_columns=out_columns,
         bf16=shape.bf16,
         overlap=roomy and config.prefetch > 1,
         pingpong=bool(config.pingpong),
@@ -218,6 +248,7 @@ def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int) -> Prefi
         listed=shape.listed,
         page_size=shape.page_size,
         softcap=shape.softcap,
+        qk8=shape.qk8,
         fp8=shape.fp8,
         rotates_q=shape.rotates_q,
     )

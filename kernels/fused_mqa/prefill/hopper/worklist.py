@@ -110,7 +110,7 @@ def worklist_kernel(
     all_splits, all_ranks = balance.apply(choice, every)
     splits, ranks = balance.apply(choice, load)
     all_tiles, all_partials = every.tiles * all_splits, tl.where(all_splits > 1, every.rows * all_splits, 0)
-    all_jobs = tl.where(all_splits > 1, tl.cdiv(every.rows, MERGED_VALUES // spec.dim), 0)
+    all_jobs = tl.where(all_splits > 1, tl.cdiv(every.rows, MERGED_VALUES // spec.out_dim), 0)
 
     is_earlier = other[None, :] < own[:, None]
     goes_first = (all_ranks[None, :] > ranks[:, None]) | ((all_ranks[None, :] == ranks[:, None]) & is_earlier)
