@@ -37,12 +37,17 @@ class LayerShape(NamedTuple):
     attention_chunk: int
     softcap: float
     sinks: bool
+    head_dim_v: int | None = None
+    latent: bool = False
 
 
-def read_config(path: Path) -> Counter[LayerShape]:
-    """Each shape with the number of layers that have it. `path` is the file or its folder. Raises `SuiteError`."""
+def read_config(path: Path, cached: bool = False) -> Counter[LayerShape]:
+    """Each shape with the number of layers that have it. `path` is the file or its folder. Raises `SuiteError`.
+
+    A model with latent attention has one shape over a cache, and another without.
+    """
     try:
-        return layer_shapes(read_fields(path))
+        return layer_shapes(read_fields(path), cached)
     except ValueError as error:
         raise SuiteError(str(error), str(_file(path))) from None
 
@@ -65,17 +70,17 @@ def _file(path: Path) -> Path:
     return path / "config.json" if path.is_dir() else path
 
 
-def layer_shapes(config: Any) -> Counter[LayerShape]:
+def layer_shapes(config: Any, cached: bool = False) -> Counter[LayerShape]:
     """The same from the file's contents. Raises ValueError."""
     config = _mapping("a config", config)
     config = _mapping("text_config", config.get("text_config") or config)
     config = _IMPLIED.get(str(config.get("model_type")), {}) | config
-    if config.get("kv_lora_rank"):
-        raise ValueError("this model has latent attention (kv_lora_rank), which no case key describes")
+    if config.get("index_topk"):
+        raise ValueError("this model attends to chosen keys (index_topk), which no case key describes")
     per_layer = _mapping("per_layer_config", config.get("per_layer_config") or {})
     own = {index.lstrip("0") or "0": keys for index, keys in per_layer.items()}
     shapes = Counter(
-        _shape(config | _mapping("a layer's config", own.get(str(index), {})), kind)
+        _shape(config | _mapping("a layer's config", own.get(str(index), {})), kind, cached)
         for index, kind in enumerate(_layer_types(config))
         if kind not in _OTHER_LAYERS
     )
@@ -101,7 +106,7 @@ def _layer_types(config: dict[str, Any]) -> list[Any]:
     return ["full_attention" if n < first or (period and (n + 1) % period == 0) else kind for n in range(layers)]
 
 
-def _shape(config: dict[str, Any], kind: Any) -> LayerShape:
+def _shape(config: dict[str, Any], kind: Any, cached: bool) -> LayerShape:
     if kind not in _ATTENTION_LAYERS:
         raise ValueError(f"no case key describes a layer of type {kind!r}")
     heads = _number(config, "num_attention_heads", "n_head", "n_heads")
@@ -113,6 +118,13 @@ def _shape(config: dict[str, Any], kind: Any) -> LayerShape:
     if kind == "full_attention":  # Gemma 4's differ from its windowed ones
         head_dim = _number(config, "global_head_dim", default=head_dim)
         kv_heads = _number(config, "num_global_key_value_heads", default=kv_heads)
+    v_dim, rank = _number(config, "v_head_dim", default=head_dim), _number(config, "kv_lora_rank", default=0)
+    if rank:
+        if config.get("qk_rope_head_dim") is None:
+            raise ValueError("it has latent attention (kv_lora_rank), but no qk_rope_head_dim")
+        rope = _number(config, "qk_rope_head_dim", default=0)
+        kv_heads, head_dim = (1, rank + rope) if cached else (heads, _number(config, "qk_nope_head_dim") + rope)
+        v_dim = rank if cached else _number(config, "v_head_dim")
     if heads % kv_heads or not head_dim:
         raise ValueError(f"{heads} heads of width {head_dim} over {kv_heads} KV heads make no attention layer")
     softcap = config.get("attn_logit_softcapping") or 0
@@ -125,6 +137,8 @@ def _shape(config: dict[str, Any], kind: Any) -> LayerShape:
         attention_chunk=_number(config, "attention_chunk_size") if kind == "chunked_attention" else 0,
         softcap=float(softcap),
         sinks=config.get("model_type") in _WITH_SINKS,
+        head_dim_v=None if v_dim == head_dim else v_dim,
+        latent=cached and rank > 0,
     )
 
 

@@ -76,7 +76,7 @@ class _Files:
     """Reads each config and trace of a workload once."""
 
     def __init__(self, home: Path) -> None:
-        self._shapes = cache(lambda name: read_config(_path(home, name)))
+        self._shapes = cache(lambda name, cached: read_config(_path(home, name), cached))
         trace = cache(lambda name: read_trace(_path(home, name)))
         self._steps = cache(lambda name, *settings: draw_steps(trace(name), *settings))
 
@@ -85,7 +85,8 @@ class _Files:
         shapes: list[tuple[_Values, float]] = [({}, 1)]
         steps: list[tuple[_Values, float]] = [({}, 1)]
         if "config" in keys:
-            shapes = [(shape._asdict(), count) for shape, count in self._shapes(keys.pop("config")).items()]
+            counts = self._shapes(keys.pop("config"), OPS[keys.get("op", "prefill")].cached)
+            shapes = [(shape._asdict(), count) for shape, count in counts.items()]
         for key in keys.keys() & {"requests", "trace"}:
             if not OPS[keys.get("op", "prefill")].mixed:
                 raise _source(layers, key).error(f"{key} has no effect: it needs `op: step`")
