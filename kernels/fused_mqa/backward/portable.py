@@ -13,6 +13,7 @@ from fused_mqa.common.launcher import kernel
 from fused_mqa.common.primitives import dot, narrow, tanh
 from fused_mqa.common.rows import Strided
 from fused_mqa.common.sequences import Batch, Span, Tables
+from fused_mqa.config import padded_dim
 
 _SIZES = [*rows.SIZES, "group", "left", "right", "slots"]
 
@@ -73,8 +74,8 @@ def key_gradients_kernel(
     q: Strided, k: Strided, v: Strided, d_out: Strided, stats: tl.tensor, d_k: Strided, d_v: Strided, tables: Tables,
     scale: tl.tensor, cap: tl.tensor, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
-    step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, softcap: tl.constexpr,
-    chunk: tl.constexpr,
+    step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, out_dim: tl.constexpr,
+    softcap: tl.constexpr, chunk: tl.constexpr,
 ) -> None:  # fmt: skip
     """What one query head adds to the gradients of `owned` keys. `d_k` and `d_v` have a head for each of q's."""
     batch, blocks = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
@@ -85,14 +86,14 @@ def key_gradients_kernel(
     queries, logits = sequences.queries(batch, sequence), _Logits(scale, cap, left, right)
     key = first + tl.arange(0, owned)
     k_block = _load(k, keys, key, head // group, head_dim, dim)
-    v_block = _load(v, keys, key, head // group, v_dim, dim)
+    v_block = _load(v, keys, key, head // group, v_dim, out_dim)
     seen = sequences.watching_blocks(first, owned, queries.length, keys.length, left, right, chunk, step)
     stats += first_tile(batch, sequence, head, slots).to(tl.int64) * (2 * TILE)
-    k_sum, v_sum = tl.zeros([owned, dim], tl.float32), tl.zeros([owned, dim], tl.float32)
+    k_sum, v_sum = tl.zeros([owned, dim], tl.float32), tl.zeros([owned, out_dim], tl.float32)
     for block in range(seen.first, seen.stop):
         token = block * step + tl.arange(0, step)
         q_tile = _load(q, queries, token, head, head_dim, dim)
-        d_out_tile = _load(d_out, queries, token, head, v_dim, dim)
+        d_out_tile = _load(d_out, queries, token, head, v_dim, out_dim)
         at = stats + block * step // TILE * TILE + token
         lse, mean = tl.load(at)[None, :], tl.load(at + TILE)[None, :]
         diagonal, masked = token + keys.length - queries.length, (block < seen.whole_first) | (block >= seen.whole_stop)
@@ -112,8 +113,8 @@ def query_gradients_kernel(
     q: Strided, k: Strided, v: Strided, d_out: Strided, stats: tl.tensor, d_q: Strided, tables: Tables,
     scale: tl.tensor, cap: tl.tensor, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
-    step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, softcap: tl.constexpr,
-    chunk: tl.constexpr,
+    step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, out_dim: tl.constexpr,
+    softcap: tl.constexpr, chunk: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, tiles = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
     head = tl.program_id(0) // tiles
@@ -123,7 +124,7 @@ def query_gradients_kernel(
         return
     keys, logits, token = sequences.keys(batch, sequence), _Logits(scale, cap, left, right), first + tl.arange(0, owned)
     q_tile = _load(q, queries, token, head, head_dim, dim)
-    d_out_tile = _load(d_out, queries, token, head, v_dim, dim)
+    d_out_tile = _load(d_out, queries, token, head, v_dim, out_dim)
     at = stats + (first_tile(batch, sequence, head, slots).to(tl.int64) * 2 + token // TILE) * TILE + token
     lse = tl.load(at, mask=token < queries.length, other=float("inf"))[:, None]
     mean = tl.load(at + TILE, mask=token < queries.length, other=0.0)[:, None]
@@ -133,7 +134,7 @@ def query_gradients_kernel(
     for block in range(seen.first, seen.stop):
         key, masked = block * step + tl.arange(0, step), (block < seen.whole_first) | (block >= seen.whole_stop)
         k_block = _load(k, keys, key, head // group, head_dim, dim)
-        v_block = _load(v, keys, key, head // group, v_dim, dim)
+        v_block = _load(v, keys, key, head // group, v_dim, out_dim)
         scores = dot(q_tile, tl.trans(k_block))
         _, slopes = _weights(
             scores, lse, (token + offset)[:, None], key[None, :], keys.length, masked, logits, softcap, chunk
@@ -151,10 +152,10 @@ def launch(
     of_queries = len(targets) == 1
     kernel(
         query_gradients_kernel if of_queries else key_gradients_kernel,
-        *(owned, step, problem.head_dim, problem.v_dim, problem.tile_dim),
+        *(owned, step, problem.head_dim, problem.v_dim, problem.tile_dim, padded_dim(problem.v_dim)),
         ("hardware" if hopper else "exact") if problem.options.softcap else None,
         problem.options.attention_chunk,
-        num_warps=8 if owned * problem.tile_dim >= 128 * 128 else 4,
+        num_warps=8 if owned * problem.tile_dim >= 128 * 128 or problem.tile_dim > 256 else 4,
         num_stages=stages,
     )[((problem.q_slots(owned) if of_queries else problem.k_slots(owned)) * problem.heads,)](
         *map(rows.strided, (problem.q, problem.k, problem.v, d_out)),
@@ -168,7 +169,8 @@ def _tiles(problem: Problem) -> tuple[int, int, int]:
     """The rows that a program owns, the rows of each step, and the stages: the largest that fit."""
     budget = devices.limits(problem.q.device).shared_bytes
     choices = [(128, 64, 3), (128, 64, 2)] if problem.tile_dim <= 128 else []
-    for owned, step, stages in [*choices, (64, 32, 3), (64, 32, 2), (32, 32, 2)]:
-        if 4 * (owned + stages * step) * problem.tile_dim + 4 * owned * step <= budget:
+    choices += [(64, 32, 3), (64, 32, 2), (32, 32, 2)] if problem.tile_dim <= 256 else [(16, 32, 2), (16, 16, 2)]
+    for owned, step, stages in choices:
+        if 2 * (owned + stages * step) * (problem.tile_dim + padded_dim(problem.v_dim)) + 4 * owned * step <= budget:
             return owned, step, stages
-    return 32, 16, 1
+    return choices[-1][0], 16, 1

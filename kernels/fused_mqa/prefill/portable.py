@@ -8,6 +8,7 @@ import triton.language as tl
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import contiguous
 from fused_mqa.common import devices, rows, sequences, unowned
+from fused_mqa.common.integers import cdiv
 from fused_mqa.common.launcher import kernel
 from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink, dot, narrow, tanh, widen
 from fused_mqa.common.rows import Strided
@@ -20,6 +21,8 @@ from fused_mqa.formats.passes import key_order
 from fused_mqa.prefill.target import Target
 
 _FP8_BLOCK = tl.constexpr(codes.BLOCK)
+# More columns of the output would not fit the registers. A wider V is shared out, and each share repeats the scores.
+_WIDEST_OUT = 256
 
 
 class _Queries(NamedTuple):
@@ -45,15 +48,17 @@ class _Keys(NamedTuple):
     """In 8 bits, the prepared blocks of all sequences."""
     scales: tl.tensor
     """None in 16 bits."""
+    first_column: tl.tensor
+    """Of V, which may be wider than a tile."""
 
 
 @triton.jit
 def _load_16bit(
     x: Strided, keys: _Keys, key: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr, dtype: tl.constexpr,
-    masked: tl.constexpr,
+    masked: tl.constexpr, first_column: tl.tensor = 0,
 ) -> tl.tensor:  # fmt: skip
     """An e4m3 cache is widened to `dtype`."""
-    column = tl.arange(0, dim)[None, :]
+    column = first_column + tl.arange(0, dim)[None, :]
     inside = column < head_dim
     if masked:
         inside &= ((key >= keys.lowest) & (key < keys.span.length))[:, None]
@@ -106,13 +111,15 @@ def _attend(
         if keys.scales is None:
             key, v_key = block * size + tl.arange(0, size), block * size + tl.arange(0, v_size)
             k = _load_16bit(keys.k, keys, key, head_dim, dim, queries.q.dtype, masked)
-            v = _load_16bit(keys.v, keys, v_key, v_dim, out_dim, queries.q.dtype, masked)
+            v = _load_16bit(keys.v, keys, v_key, v_dim, out_dim, queries.q.dtype, masked, keys.first_column)
             logits = dot(queries.q, tl.trans(k)) * queries.scale
         else:
             key, k, v, k_scale = _load_8bit(keys, block * size, size, dim, fp8)
             if not fp8:
                 v_key = block * size + tl.arange(0, v_size)
-                v = _load_16bit(keys.v, keys, v_key, v_dim, out_dim, keys.v.data.dtype.element_ty, masked)
+                v = _load_16bit(
+                    keys.v, keys, v_key, v_dim, out_dim, keys.v.data.dtype.element_ty, masked, keys.first_column
+                )
             logits = tl.dot(queries.q, tl.trans(k)).to(tl.float32) * (queries.scale * k_scale)
         if softcap:
             logits = tanh(logits) * queries.cap
@@ -134,7 +141,9 @@ def _attend(
         else:
             early, late = tl.split(weights.reshape(out.shape[0], 2, v_size).permute(0, 2, 1))
             out = dot(
-                late, _load_16bit(keys.v, keys, v_key + v_size, v_dim, out_dim, v.dtype, masked), dot(early, v, out)
+                late,
+                _load_16bit(keys.v, keys, v_key + v_size, v_dim, out_dim, v.dtype, masked, keys.first_column),
+                dot(early, v, out),
             )
     return top, total, out
 
@@ -173,8 +182,9 @@ def prefill_kernel(
     softcap: tl.constexpr,
 ) -> None:
     batch, slots = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // (heads // packed_heads)
+    first_column = tl.program_id(1) * out_dim if v_dim > out_dim else 0
     if out_rows is not None:
-        unowned.clear(out_rows, lse, tables.cu_q, count, q_rows, heads, tl.arange(0, out_dim))
+        unowned.clear(out_rows, lse, tables.cu_q, count, q_rows, heads, first_column + tl.arange(0, out_dim))
     # Last tokens first: under a causal mask they take longest.
     slot, first_head = slots - 1 - tl.program_id(0) % slots, tl.program_id(0) // slots * packed_heads
     sequence, span, first, offset = rows.piece(batch, slot, block_q, True, packed_heads)
@@ -201,7 +211,7 @@ def prefill_kernel(
     queries = _Queries(q_tile, scale, cap, sequences.lowest_key(token + offset, left, chunk), highest)
     first_token, last_token = first // packed_heads, tl.minimum((first + block_q - 1) // packed_heads, span.length - 1)
     lowest = sequences.lowest_key(first_token + offset, left, chunk)
-    keys = _Keys(k, v, k_span, prepared, lowest, kv_head, heads // group, k_slots, factors.k_scale)
+    keys = _Keys(k, v, k_span, prepared, lowest, kv_head, heads // group, k_slots, factors.k_scale, first_column)
     blocks = sequences.visible_blocks(first_token, last_token, span.length, k_span.length, left, right, chunk, block_k)
 
     # The maximum starts finite, so that a row with every key masked subtracts no infinity from another.
@@ -229,7 +239,7 @@ def prefill_kernel(
     if sinks is not None:
         kept, row_lse = add_sink(row_lse, tl.load(sinks + head))
         result *= kept[:, None]
-    column = tl.arange(0, out_dim)[None, :]
+    column = first_column + tl.arange(0, out_dim)[None, :]
     in_value = exists[:, None] & (column < v_dim)
     tl.store(rows.starts(out, span, token, head) + column, narrow(result, out.data.dtype.element_ty), mask=in_value)
     if lse is not None:
@@ -246,7 +256,9 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
         )
     options, dim, out_dim = problem.options, problem.tile_dim, _out_dim(problem)
     wide, qk8 = dim >= 256, options.fp8 or options.qk_int8
-    block_q = wanted.block_q or (64 if wide or problem.max_q * problem.group <= 64 else 128)
+    k_bytes, v_bytes = dim * (1 if qk8 else 2), out_dim * (1 if options.fp8 else 2)
+    is_cramped = 64 * k_bytes + 32 * (k_bytes + v_bytes) > budget
+    block_q = wanted.block_q or (32 if is_cramped else 64 if wide or problem.max_q * problem.group <= 64 else 128)
     # The interpreter's time goes by the block, not by its size.
     block_k = wanted.block_k or (128 if devices.INTERPRETED and not wide else 32 if wide else 64)
     keys = (32, 64, 128) if qk8 else (16, 32, 64, 128, 256)
@@ -259,7 +271,6 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
         )
     if wanted.num_warpgroups not in (None, 1, 2, 4):
         raise UnsupportedError(f"num_warpgroups={wanted.num_warpgroups}: the portable path takes 1, 2 or 4")
-    k_bytes, v_bytes = dim * (1 if qk8 else 2), out_dim * (1 if options.fp8 else 2)
 
     def shared_bytes(stages: int) -> int:
         return block_q * k_bytes + stages * block_k * (k_bytes + v_bytes)
@@ -274,7 +285,7 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
         block_q=block_q,
         block_k=block_k,
         prefetch=prefetch,
-        num_warpgroups=wanted.num_warpgroups or (2 if block_q * problem.tile_dim >= 128 * 128 else 1),
+        num_warpgroups=wanted.num_warpgroups or (2 if block_q * min(dim, _WIDEST_OUT) >= 128 * 128 else 1),
         pingpong=False,
         persistent=False,
         pack_gqa=problem.group > 1 and wanted.pack_gqa is not False,
@@ -285,21 +296,24 @@ def configure(problem: Problem, wanted: KernelConfig, budget: int) -> KernelConf
 
 def _out_dim(problem: Problem) -> int:
     """The columns of a tile of V."""
-    return padded_dim(problem.v_dim) if problem.options.qk_int8 and not problem.options.fp8 else problem.tile_dim
+    has_own_width = problem.tile_dim > _WIDEST_OUT or (problem.options.qk_int8 and not problem.options.fp8)
+    return min(padded_dim(problem.v_dim), _WIDEST_OUT) if has_own_width else problem.tile_dim
 
 
 def launch(config: KernelConfig, problem: Problem, operands: Operands, target: Target) -> None:
     assert config.block_q and config.num_warpgroups and config.prefetch
     packed_heads, options = problem.group if config.pack_gqa else 1, problem.options
     kv = map(rows.strided, operands[1:3]) if options.fp8 else rows.stored(problem, operands.k, operands.v)
+    out_dim = _out_dim(problem)
+    tiles = problem.q_slots(config.block_q, packed_heads) * (problem.heads // packed_heads)
     kernel(
         prefill_kernel,
         *(config.block_q, config.block_k, config.block_v or config.block_k, packed_heads),
-        *(problem.head_dim, problem.v_dim, problem.tile_dim, _out_dim(problem)),
+        *(problem.head_dim, problem.v_dim, problem.tile_dim, out_dim),
         *(problem.has_left_edge, options.attention_chunk, options.softcap > 0),
         num_warps=4 * config.num_warpgroups,
         num_stages=config.prefetch,
-    )[(problem.q_slots(config.block_q, packed_heads) * (problem.heads // packed_heads),)](
+    )[tiles, cdiv(problem.v_dim, out_dim)](
         *(rows.strided(operands.q), *kv, rows.strided(target.out), target.lse, contiguous(problem.sinks)),
         *(target.unowned, target.tables, operands.factors, operands.scale, operands.cap),
         *(*problem.sizes, problem.heads, problem.group, *problem.reach, operands.k.shape[0]),
