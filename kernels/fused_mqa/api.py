@@ -53,8 +53,8 @@ def attention(
         window_size: Keys visible to the (left, right) of a query's position; -1 for all.
         softcap: If positive, a scaled score s becomes softcap * tanh(s / softcap).
         fp8: Multiply in 8 bits. Inputs and output stay in 16.
-        incoherent: With `fp8`, rotate q and k before rounding them, `iterations` times, with signs drawn from `seed`.
-        qk_int8: With `fp8`, round q and k to int8 instead of e4m3.
+        incoherent: Rotate q and k before rounding them to 8 bits, `iterations` times, with signs drawn from `seed`.
+        qk_int8: Round q and k to int8. Without `fp8`, the softmax weights and v stay in 16 bits.
         rotary_cos, rotary_sin: [positions, rotary_dim / 2]. RoPE is applied to q and k; keys count from position 0.
         rotary_interleaved: Pair dimensions 0 and 1, 2 and 3, ...; otherwise the first half with the second.
         return_softmax_lse: Also return each row's log-sum-exp, as float32 [batch, heads, seq].

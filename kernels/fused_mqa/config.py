@@ -53,7 +53,7 @@ class KernelConfig:
 
 
 def padded_dim(head_dim: int) -> int:
-    """The width of the tiles that hold a head: 64, 128 or 256."""
+    """The width of the tiles that hold a head: 64, 128, 256 or 512."""
     return max(64, 1 << (head_dim - 1).bit_length())
 
 

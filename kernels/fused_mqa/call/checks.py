@@ -16,7 +16,8 @@ from fused_mqa.call.storage import E4M3
 from fused_mqa.config import KernelConfig, UnsupportedError
 
 DTYPES = (torch.float16, torch.bfloat16)
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 256  # on every path, and in every format
+MAX_PORTABLE_HEAD_DIM = 512  # in 16 bits
 MAX_REQUESTS = 4096  # of packed queries over a cache, whose schedule is worked out in one program's registers
 
 
@@ -105,8 +106,9 @@ def check_call(problem: Problem) -> None:
 
 
 def check_differentiable(problem: Problem) -> None:
-    if problem.options.fp8:
-        cause = "e4m3 operands have" if problem.q.dtype == E4M3 else "fp8=True has"
+    if problem.options.fp8 or problem.options.qk_int8:
+        option = "fp8" if problem.options.fp8 else "qk_int8"
+        cause = "e4m3 operands have" if problem.q.dtype == E4M3 else f"{option}=True has"
         raise UnsupportedError(f"{cause} no backward pass: call it under torch.no_grad(), or detach q, k and v")
     if any(x.requires_grad for _, x in _given(problem.rotary)):
         raise UnsupportedError("rotary_cos and rotary_sin get no gradients: detach them, or apply RoPE beforehand")
@@ -170,8 +172,10 @@ def _check_qkv(problem: Problem) -> None:
     if v.dtype != k.dtype:
         raise TypeError(f"{v_name} is {v.dtype}, but {k_name} is {k.dtype}")
     (heads, head_dim), kv_heads, v_dim = q.shape[2:], k.shape[2], problem.v_dim
-    if not 0 < head_dim <= MAX_HEAD_DIM or head_dim % 8:
-        raise ValueError(f"q's head_dim must be a multiple of 8 up to {MAX_HEAD_DIM}, not {head_dim}")
+    if not 0 < head_dim <= MAX_PORTABLE_HEAD_DIM or head_dim % 8:
+        raise ValueError(f"q's head_dim must be a multiple of 8 up to {MAX_PORTABLE_HEAD_DIM}, not {head_dim}")
+    if head_dim > MAX_HEAD_DIM and (k.dtype not in DTYPES or problem.options.fp8 or problem.options.qk_int8):
+        raise UnsupportedError(f"q's head_dim is {head_dim}, but 8 bits take only heads of up to {MAX_HEAD_DIM}")
     if problem.head_dim != head_dim:
         raise ValueError(f"{k_name}'s head_dim is {problem.head_dim}, but q's is {head_dim}")
     if v_dim == 0 or v_dim % 8:
@@ -221,8 +225,8 @@ def _check_options(problem: Problem) -> Options:
     if config is not None and pack_gqa is not None and config.pack_gqa not in (None, pack_gqa):
         raise ValueError("pack_gqa and config.pack_gqa disagree")
     is_rounded = problem.cache is None and problem.q.dtype == E4M3
-    if given.qk_int8 and (is_rounded or not given.fp8):
-        raise ValueError("qk_int8=True needs fp8=True, and 16-bit operands to round")
+    if given.qk_int8 and is_rounded:
+        raise ValueError("qk_int8=True needs 16-bit operands to round")
     scale, softcap = given.softmax_scale, _finite("softcap", given.softcap)
     if softcap < 0:
         raise ValueError(f"softcap must be positive, or 0 for none, not {softcap!r}")

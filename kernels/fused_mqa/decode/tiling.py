@@ -109,6 +109,8 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     most_keys = most_keys if warps >= 4 else 64
     prefetch = config.prefetch or depth
     sizes = [config.block_k] if config.block_k else [size for size in (128, 64, 32) if size <= most_keys]
+    if block_d > 256 and not config.block_k:  # more keys would not fit the registers
+        sizes = [32, 16]
     block_k = next((size for size in sizes if shared_bytes(size, prefetch) <= limits.shared_bytes), sizes[-1])
     if (shared := shared_bytes(block_k, prefetch)) > limits.shared_bytes:
         raise UnsupportedError(
@@ -145,7 +147,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
 def _best_rows(shape: DecodeShape, rows: int, block_d: int, load: float) -> int:
     """A small call waits for latency and not for bytes, so its rows are spread thinner. Widening FP8 adds to that."""
     small = 1 if shape.element_size == 2 else 16 if shape.batch == 1 else 2
-    if rows <= 32 and load <= small:
+    if (rows <= 32 and load <= small) or block_d > 256:
         return 16
     return min(max(16, next_power_of_2(rows)), 128 if block_d <= 128 else 32 if shape.format else 64)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fused_mqa.backward import launch as backward
+from fused_mqa.call.checks import MAX_HEAD_DIM
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
 from fused_mqa.common import devices
@@ -24,9 +25,7 @@ class Planner:
 
     def __init__(self, problem: Problem) -> None:
         options, k = problem.options, problem.k
-        self._path = devices.choose_path(k.device, options.config, fp8=options.fp8 or k.dtype == E4M3)
-        if self._path == "reference" and options.fp8 and k.dtype != E4M3:
-            raise UnsupportedError("fp8=True needs a GPU with FP8, or on a CPU TRITON_INTERPRET=1")
+        self._path = _path(problem)
         self._hopper, self._gpu, self._wanted = self._path == "hopper", devices.limits(k.device), options.config
         if options.pack_gqa is not None:
             self._wanted = replace(options.config or KernelConfig(), pack_gqa=options.pack_gqa)
@@ -72,7 +71,7 @@ class Planner:
                 details.append(("warps", tiling.warps))
         else:
             config = route.tiles.config
-        if options.fp8 and (route.copied or not problem.cache):
+        if (options.fp8 or options.qk_int8) and (route.copied or not problem.cache):
             iterations = 0 if problem.k.dtype == E4M3 else options.iterations
             details += [("qk", "int8" if options.qk_int8 else "e4m3"), ("iterations", iterations)]
         if is_tuned:
@@ -117,6 +116,20 @@ class Planner:
         if problem.cache is None:
             return Route(in_place=prefill.configure(problem, wanted, self._gpu, self._hopper))
         return routes.choose(problem, wanted, self._gpu, self._hopper)
+
+
+def _path(problem: Problem) -> str:
+    options, k = problem.options, problem.k
+    path = devices.choose_path(k.device, options.config, fp8=options.fp8 or k.dtype == E4M3)
+    if path == "reference" and options.fp8 and k.dtype != E4M3:
+        raise UnsupportedError("fp8=True needs a GPU with FP8, or on a CPU TRITON_INTERPRET=1")
+    if path == "reference" and options.qk_int8:
+        raise UnsupportedError("qk_int8=True needs a GPU, or on a CPU TRITON_INTERPRET=1")
+    if path == "hopper" and problem.head_dim > MAX_HEAD_DIM:
+        if options.config and options.config.path:
+            raise UnsupportedError(f"path='hopper' takes heads of up to {MAX_HEAD_DIM}, not {problem.head_dim}")
+        return "portable"
+    return path
 
 
 def _kernel(route: Route) -> str:

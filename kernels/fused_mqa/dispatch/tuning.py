@@ -15,6 +15,8 @@ from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.decode.tiling import visible_keys
 
 FORMAT_VERSION = 1
+# By `fp8` and `qk_int8`.
+_PRECISIONS = {(False, False): "", (False, True): "qk8", (True, False): "fp8", (True, True): "int8"}
 _MASKS = {(-1, -1): "", (-1, 0): "causal"}
 
 table_file = functools.partial(getenv, "FUSED_MQA_TUNING")
@@ -29,7 +31,7 @@ def key_for(problem: Problem, kernel: str, path: str) -> str:
         stored = problem.format.name if problem.format else "fp8" * (problem.k.dtype == E4M3)
         traits = [stored, "paged" * (problem.cache.page_table is not None)]
     else:
-        keys, precision = problem.max_k, "int8" if options.qk_int8 else "fp8" * options.fp8
+        keys, precision = problem.max_k, _PRECISIONS[options.fp8, options.qk_int8]
         traits = [precision, _MASKS.get(options.window_size, "window"), "packed" * (problem.packing is not None)]
         traits.append("paged" * (problem.page_size > 0))
     batch, q_len, k_len = map(next_power_of_2, (problem.sequences, problem.max_q, keys))

@@ -98,6 +98,11 @@ def test_matches_float64(name, path, deterministic, device):
     run_and_check(CASES[name], device, KernelConfig(path=path), deterministic)
 
 
+@pytest.mark.parametrize("v_dim", [512, 72])
+def test_heads_wider_than_256_match_float64(v_dim, device):
+    run_and_check(Case(20, 50, heads=2, dim=512, v_dim=v_dim), device, None)
+
+
 @pytest.mark.parametrize("name", ["causal", "5 queries, 2 keys", "softcap", "two-sided window", "packed, unequal"])
 def test_the_reference_path_matches_float64(name, monkeypatch, without_triton):
     monkeypatch.setattr(reference, "_CHUNK_ELEMENTS", 2**15)

@@ -180,6 +180,8 @@ def test_without_triton_a_cpu_takes_the_reference(without_triton):
     assert rel_error(out[5:], exact_attention(q[:, 5:], k[:, 5:], v[:, 5:], causal=True)[0]) < 1e-3
     with pytest.raises(UnsupportedError, match="TRITON_INTERPRET"):
         attention(q, k, v, fp8=True)
+    with pytest.raises(UnsupportedError, match="TRITON_INTERPRET"):
+        attention(q, k, v, qk_int8=True)
 
 
 BAD_ARGUMENTS = {
@@ -189,8 +191,8 @@ BAD_ARGUMENTS = {
     "k is torch.bfloat16": lambda q, k, v: {"k": k.bfloat16()},
     "v is on meta": lambda q, k, v: {"v": v.to("meta")},
     "3 heads are not divisible by k's 2": lambda q, k, v: {"q": q[:, :, :3]},
-    "q's head_dim must be a multiple of 8 up to 256, not 384": lambda q, k, v: {"q": q.repeat(1, 1, 1, 3)},
-    "q's head_dim must be a multiple of 8 up to 256, not 12": lambda q, k, v: {"q": q[..., :12]},
+    "q's head_dim must be a multiple of 8 up to 512, not 640": lambda q, k, v: {"q": q.repeat(1, 1, 1, 5)},
+    "q's head_dim must be a multiple of 8 up to 512, not 12": lambda q, k, v: {"q": q[..., :12]},
     "v has shape": lambda q, k, v: {"v": v[:, :1]},
     "v's head_dim must be a positive multiple of 8, not 12": lambda q, k, v: {"v": v[..., :12]},
     "out must be torch.float16": lambda q, k, v: {"out": q.float()},

@@ -11,14 +11,16 @@ from tests.offline import A100, TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 def launch(options, fields=None, path="hopper", limits=devices.H100):
     options = {"causal": True, "config": KernelConfig(**fields or {}), **options}
     dim, kv_heads, dtype = options.pop("dim", 128), options.pop("kv_heads", 1), options.pop("dtype", torch.float16)
-    packed = options.pop("packed", False)
+    packed, v_dim = options.pop("packed", False), options.pop("v_dim", dim)
     for length in options.pop("lengths", [4096]):
         q, k = (torch.empty(1, length, heads, dim, dtype=dtype) for heads in (32, kv_heads))
         with as_gpu(path, limits):
             if packed:
-                attention_varlen(q[0], k[0], k[0], *[torch.zeros(3, dtype=torch.int32)] * 2, length, length, **options)
+                attention_varlen(
+                    q[0], k[0], k[0, ..., :v_dim], *[torch.zeros(3, dtype=torch.int32)] * 2, length, length, **options
+                )
             else:
-                attention(q, k, k, **options)
+                attention(q, k, k[..., :v_dim], **options)
 
 
 EVERYTHING = {"packed": True, "return_softmax_lse": True, "window_size": (100, 0), "softcap": 30.0}
@@ -90,6 +92,12 @@ def test_int8_scores_are_half_as_many_products_as_the_values():
         assert [sum(kind in line for line in loop) for kind in ("IGMMA", "HGMMA")] == [4, 8]
 
 
+def test_no_product_is_padded_at_192_and_128():
+    (kernel,) = in_compiler(launch, {"dim": 192, "v_dim": 128, "kv_heads": 32}, {"block_k": 128})
+    assert kernel.shared_bytes <= devices.H100.shared_bytes and not kernel.serialised and kernel.spills_in_a_loop == 0
+    assert [sum("HGMMA.64x128x16" in line for line in loop) for loop in kernel.inner_loops()] == [(192 + 128) // 16] * 2
+
+
 def test_int8_scores_need_no_fp8_in_the_gpu():
     kernels = in_compiler(launch, {"qk_int8": True}, {}, "portable", A100, capability=80)
     assert len(kernels) == 4 and all(kernel.shared_bytes <= A100.shared_bytes for kernel in kernels)
@@ -128,7 +136,7 @@ def test_persistent_changes_the_grid():
     assert grids == [(devices.H100.sms, 1, 1), (4096 * 32 // 128, 1, 1)]
 
 
-@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("dim", [128, 256, 512])
 def test_the_portable_kernel_fits_an_a100(dim):
     (kernel,) = in_compiler(launch, {"dim": dim}, {}, "portable", A100, capability=80)
     assert kernel.shared_bytes <= A100.shared_bytes

@@ -64,6 +64,10 @@ def test_any_group_is_packed_where_requests_are_short_or_it_is_asked_for(path, h
     assert plan(path, {}, heads=heads, length=100).pack_gqa and plan(path, {"pack_gqa": True}, heads=heads).pack_gqa
 
 
+def test_heads_wider_than_256_take_the_portable_path_on_hopper():
+    assert plan("hopper", {}, dim=512).path == "portable"
+
+
 def test_tiles_follow_the_length_the_head_and_the_shared_memory():
     assert [plan("hopper", {}, length=length).block_q for length in (256, 4096)] == [64, 128]
     assert [plan("hopper", {}, length=length, keys=16384).block_q for length in (256, 512)] == [64, 128]
@@ -86,6 +90,9 @@ def test_tiles_follow_the_length_the_head_and_the_shared_memory():
         ("portable", {"persistent": True}, {}, "only the Hopper path"),
         ("hopper", {"block_v": 64}, {}, "the size of K's"),
         ("portable", {"block_k": 64, "block_v": 32}, FP8, "in 16 bits"),
+        ("portable", {}, {"dim": 512, **FP8}, "up to 256"),
+        ("portable", {}, {"dim": 512, "qk_int8": True}, "up to 256"),
+        ("hopper", {"path": "hopper"}, {"dim": 512}, "up to 256"),
         ("portable", {"block_k": 48}, {}, "one of"),
         ("portable", {"num_warpgroups": 3}, {}, "1, 2 or 4"),
         ("portable", {"prefetch": 9}, {}, "bytes of shared memory"),

@@ -85,6 +85,19 @@ def test_matches_float64(name, precision, path, device):
     run_and_check(CASES[name], device, path, PRECISIONS[precision])
 
 
+# Only the portable path takes these, and only in 16 bits.
+WIDEST = {
+    "512": Case(70, 150, heads=2, dim=512, lse=True),
+    "512, V of 264, packed": Case([40, 0, 9], [70, 5, 9], heads=2, dim=512, v_dim=264, options=window(30, 0)),
+    "264, V of 64": Case(20, 70, heads=2, dim=264, v_dim=64, dtype=BF16),
+}
+
+
+@pytest.mark.parametrize("name", WIDEST)
+def test_heads_wider_than_256_match_float64(name, device):
+    run_and_check(WIDEST[name], device, None, {})
+
+
 # More tiles than SMs, so that each thread block goes from tile to tile and its rings wrap around.
 MANY_TILES = {
     "causal": Case(1500, batch=3, heads=16, kv_heads=4, edit=outliers),
@@ -94,6 +107,7 @@ MANY_TILES = {
     "a group of 6, head_dim 64": Case(100, 700, batch=24, heads=24, kv_heads=4, dim=64),
     "head_dim 64": Case(2500, heads=16, kv_heads=4, dim=64),
     "head_dim 256": Case(2500, heads=16, kv_heads=4, dim=256),
+    "head_dim 192, V of 128": Case(2500, heads=8, kv_heads=8, dim=192, v_dim=128, dtype=BF16, edit=outliers),
     "packed": Case([700, 0, 3, 2500, 129, 1000], heads=16, kv_heads=4),
 }
 
@@ -103,3 +117,20 @@ MANY_TILES = {
 @pytest.mark.parametrize("name", MANY_TILES)
 def test_many_tiles_match_float64(name, precision, device):
     run_and_check(MANY_TILES[name], device, "hopper", PRECISIONS[precision])
+
+
+NARROW = {"dim": 192, "v_dim": 128}
+# With blocks of 128 keys, the columns of Q and K past 128 lie in buffers of their own. Each with its warpgroups.
+TAILS = {
+    "many tiles": (MANY_TILES["head_dim 192, V of 128"], 2),
+    "a spike": (Case(300, 900, heads=1, **NARROW, dtype=BF16, edit=spike(100, 130)), 2),
+    "one warpgroup": (Case(70, 700, **NARROW), 1),
+    "packed, window": (Case([700, 0, 3, 129], heads=8, kv_heads=2, **NARROW, options=window(300, 20), lse=True), 2),
+    "a group of 5, 136 and 40": (Case(100, 700, batch=24, heads=10, kv_heads=2, dim=136, v_dim=40), 2),
+}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("case", "warpgroups"), TAILS.values(), ids=TAILS)
+def test_unpadded_tiles_match_float64(case, warpgroups, device):
+    run_and_check(case, device, "hopper", {}, block_k=128, num_warpgroups=warpgroups)

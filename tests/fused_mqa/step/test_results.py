@@ -21,6 +21,7 @@ STEPS = {
     "window, softcap and sinks": Step(MIX, sinks=True, options={"window_size": (40, 0), "softcap": 3.0}),
     "chunks of 48, not causal": Step(MIX, options={"attention_chunk": 48, "causal": False}),
     "a group of 5": Step(MIX, heads=(10, 2), dim=72, v_dim=40, sinks=True, spare_rows=1),
+    "head_dim 512": Step([(1, 40), (130, 140), (3, 9)], heads=(2, 1), dim=512, spare_rows=2),
     "e4m3 cache": Step(MIX, heads=(4, 2), dtype=BF16, cache_dtype=E4M3, spare_rows=2),
     "fp8": Step(MIX, heads=(4, 2), sinks=True, spare_rows=2, options=FP8),
     "fp8 from e4m3, window": Step([(130, 400), (2, 90)], cache_dtype=E4M3, options={"window_size": (100, 0), **FP8}),
@@ -72,6 +73,11 @@ def test_a_step_matches_float64(step, on_path, device):
 def test_a_long_step_matches_float64_and_repeats(name, device):
     step, lse = GPU_STEPS[name], "fp8" not in name or "from" in name
     assert torch.equal(step.run(device, lse=lse), step.run(device, lse=lse))
+
+
+@pytest.mark.hopper
+def test_unpadded_tiles_read_pages_and_split_keys(device):
+    Step(LONG, heads=(8, 2), dim=192, v_dim=128, spare_rows=3).run(device, KernelConfig(block_k=128))
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20])
