@@ -141,6 +141,7 @@ def fused_mqa_kernel(
     sinks: Tensor | None = None,
     attention_chunk: int = 0,
     fp8: bool = False,
+    qv: Tensor | None = None,
 ) -> Any:
     """Attention of q over a KV cache, after appending k and v to it, as FA3's `flash_attn_with_kvcache`.
 
@@ -150,6 +151,9 @@ def fused_mqa_kernel(
 
     With `cu_seqlens_q`, q is `[tokens, heads, head_dim]` and lse `[heads, tokens]`: requests of any lengths, in any
     order. `max_seqlen_q` guides the choice of kernels. `fp8` computes long chunks in 8 bits.
+
+    A latent cache is read once. Give it as a `v_cache` that is a view of `k_cache`'s first columns, or in FA3's form:
+    `qv` has q's shape but V's width, and the scores are `q x k + qv x v`.
 
     `cache_seqlens` counts the tokens already cached, and is not changed. As a tensor it is read on the device: the
     call never waits for the GPU, and a CUDA graph that holds it follows the lengths as they grow. A sequence whose new
@@ -163,7 +167,7 @@ def fused_mqa_kernel(
     lengths, host_length = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     cache = Cached(lengths, cache_batch_idx, cache_leftpad, page_table)
     new = None if k is None and v is None else NewTokens(k, v)
-    problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length, sinks=sinks)
+    problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length, sinks=sinks, qv=qv)
     if cu_seqlens_q is not None:
         packed(problem, Packing(cu_seqlens_q), max_seqlen_q, None)
     is_traced = torch.compiler.is_compiling()
@@ -246,6 +250,7 @@ def packed(problem: Problem, packing: Packing, max_q: Any, max_k: Any) -> Proble
     if cu_q is not None:
         problem.q = _one_entry("q", problem.q)
         problem.out = None if problem.out is None else _one_entry("out", problem.out)
+        problem.qv = None if problem.qv is None else _one_entry("qv", problem.qv)
     if cu_k is not None:
         problem.k, problem.v = _one_entry("k", problem.k), _one_entry("v", problem.v)
     max_q = None if cu_q is None else _longest("max_seqlen_q", max_q)

@@ -62,7 +62,7 @@ def flash_attn_with_kvcache(
     sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`fused_mqa_kernel`. With `return_softmax_lse`: out, lse, and two empty tensors for FA3's partial results."""
-    _refuse(qv=qv, cu_seqlens_k_new=cu_seqlens_k_new)
+    _refuse(cu_seqlens_k_new=cu_seqlens_k_new)
     results = fused_mqa_kernel(
         q, k_cache, v_cache, k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, page_table=page_table,
@@ -71,7 +71,7 @@ def flash_attn_with_kvcache(
         softcap=softcap, rotary_interleaved=rotary_interleaved, num_splits=max(num_splits, 0),
         pack_gqa=None if pack_gqa else pack_gqa,  # heads are packed wherever they can be
         sm_margin=sm_margin, return_softmax_lse=return_softmax_lse, cu_seqlens_q=cu_seqlens_q,
-        max_seqlen_q=max_seqlen_q, sinks=sinks, attention_chunk=attention_chunk,
+        max_seqlen_q=max_seqlen_q, sinks=sinks, attention_chunk=attention_chunk, qv=qv,
     )  # fmt: skip
     return (*results, *q.new_empty(2, 0, dtype=torch.float32)) if return_softmax_lse else results
 
@@ -83,7 +83,7 @@ def get_scheduler_metadata(*arguments: Any, **keywords: Any) -> None:
 def _refuse(**tensors: Tensor | None) -> None:
     for name, x in tensors.items():
         if x is not None:
-            raise UnsupportedError(f"fused_mqa cannot compute FA3's {name}")
+            raise UnsupportedError(f"fused_mqa cannot compute FA3's {name} in this function")
 
 
 def _of(x: Tensor, descale: Tensor | None) -> Tensor | None:

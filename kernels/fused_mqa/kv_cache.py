@@ -69,8 +69,9 @@ class KVCache:
                 raise ValueError(f"{name} must be at least 1")
         if pages and not page_size:
             raise ValueError("pages needs page_size")
-        if head_dim % 8 or head_dim > checks.MAX_HEAD_DIM:
-            raise ValueError(f"head_dim must be a multiple of 8 up to {checks.MAX_HEAD_DIM}, not {head_dim}")
+        widest = checks.MAX_HEAD_DIM if fp8 or format else checks.MAX_PORTABLE_HEAD_DIM
+        if head_dim % 8 or head_dim > widest:
+            raise ValueError(f"head_dim must be a multiple of 8 up to {widest}, not {head_dim}")
         if dtype not in checks.DTYPES:
             raise TypeError(f"dtype must be float16 or bfloat16, not {dtype}; fp8=True or a format stores fewer bits")
         seed, iterations = checks.check_count("seed", seed), checks.check_count("iterations", iterations)

@@ -28,6 +28,7 @@ def attention(
     rows: Tensor | None = None,
     sinks: Tensor | None = None,
     attention_chunk: int = 0,
+    qv: Tensor | None = None,
 ) -> Any:
     """Attention of q over k and v, in q's dtype, with memory linear in the length.
 
@@ -35,11 +36,14 @@ def attention(
     before that and `window_size[1]` after it. A negative side is unbounded, and `causal` makes the right side 0.
     With `attention_chunk`, positions are cut into chunks of that many, and a query sees no key outside its own.
     A row that sees no key gives 0, and an LSE of -inf. `sinks` holds a logit for each head, which joins the softmax's
-    denominator and the LSE, and has no value.
+    denominator and the LSE, and has no value. With `qv`, which has V's width, the scores are `q x k + qv x v`, and
+    the default scale counts the columns of both.
 
     `rows`, a 1-D tensor of query indices, computes only those: the output is `[batch, len(rows), heads, dim]`.
     With `return_softmax_lse` the result is `(out, lse)`; lse is `[batch, heads, seq]`, in natural log.
     """
+    if qv is not None:
+        q, k = torch.cat((q, qv), -1), torch.cat((k, v), -1)
     batch, q_len, heads, head_dim = q.shape
     dtype, count = _working_dtype(q), q_len if rows is None else len(rows)
     scale = head_dim**-0.5 if softmax_scale is None else softmax_scale

@@ -120,9 +120,7 @@ def test_sinks_chunks_and_packed_queries_are_passed_on(function, draw, ints):
 def test_what_we_cannot_compute_is_refused_by_name(function, draw, ints):
     x, cu = draw(1, 4, 1, 16), ints([0, 4])
     arguments = (x[0], x[0], x[0], cu, cu, 4, 4) if "varlen" in function else (x, x, x)
-    lacked = {"qv": x}
-    if "kvcache" in function:
-        lacked |= {"cu_seqlens_k_new": cu}
+    lacked = {"cu_seqlens_k_new": cu} if "kvcache" in function else {"qv": x}
     for name, value in lacked.items():
         with pytest.raises(UnsupportedError, match=name):
             getattr(ours, function)(*arguments, **{name: value})

@@ -18,6 +18,8 @@ from fused_mqa.config import KernelConfig, UnsupportedError
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_HEAD_DIM = 256  # on every path, and in every format
 MAX_PORTABLE_HEAD_DIM = 512  # in 16 bits
+MAX_LATENT_HEAD_DIM = 576  # over a cache: a latent and its RoPE columns
+_MAX_HEAD_DIM_BESIDE_QV = 128
 MAX_REQUESTS = 4096  # of packed queries over a cache, whose schedule is worked out in one program's registers
 
 
@@ -82,9 +84,10 @@ def check_sizes(problem: Problem) -> None:
         _check_rotary_sizes(problem, batch)
     if problem.sinks is not None and problem.sinks.shape != (problem.heads,):
         raise ValueError(f"sinks must be [{problem.heads}], one for each head of q, not {list(problem.sinks.shape)}")
-    if problem.out is not None and problem.out.shape != problem.out_shape:
-        wanted_shape, shape = (list(x)[int(problem.packs_q) :] for x in (problem.out_shape, problem.out.shape))
-        raise ValueError(f"out must have shape {wanted_shape}, not {shape}")
+    for name, x in (("out", problem.out), ("qv", problem.qv)):
+        if x is not None and x.shape != problem.out_shape:
+            wanted_shape, shape = (list(sizes)[int(problem.packs_q) :] for sizes in (problem.out_shape, x.shape))
+            raise ValueError(f"{name} must have shape {wanted_shape}, not {shape}")
 
 
 def check_call(problem: Problem) -> None:
@@ -101,6 +104,8 @@ def check_call(problem: Problem) -> None:
     if (out := problem.out) is not None:
         if out.numel() and out.data_ptr() in (problem.q.data_ptr(), problem.k.data_ptr(), problem.v.data_ptr()):
             raise ValueError("out must not share its memory with q, the keys or the values")
+        if out.numel() and problem.qv is not None and out.data_ptr() == problem.qv.data_ptr():
+            raise ValueError("out must not share its memory with qv")
         if out.requires_grad and torch.is_grad_enabled():
             raise ValueError("out must not require a gradient, since autograd would not see it being written")
 
@@ -172,18 +177,35 @@ def _check_qkv(problem: Problem) -> None:
     if v.dtype != k.dtype:
         raise TypeError(f"{v_name} is {v.dtype}, but {k_name} is {k.dtype}")
     (heads, head_dim), kv_heads, v_dim = q.shape[2:], k.shape[2], problem.v_dim
-    if not 0 < head_dim <= MAX_PORTABLE_HEAD_DIM or head_dim % 8:
-        raise ValueError(f"q's head_dim must be a multiple of 8 up to {MAX_PORTABLE_HEAD_DIM}, not {head_dim}")
+    widest = MAX_PORTABLE_HEAD_DIM if problem.cache is None else MAX_LATENT_HEAD_DIM
+    if not 0 < head_dim <= widest or head_dim % 8:
+        raise ValueError(f"q's head_dim must be a multiple of 8 up to {widest}, not {head_dim}")
     if head_dim > MAX_HEAD_DIM and (k.dtype not in DTYPES or problem.options.fp8 or problem.options.qk_int8):
         raise UnsupportedError(f"q's head_dim is {head_dim}, but 8 bits take only heads of up to {MAX_HEAD_DIM}")
     if problem.head_dim != head_dim:
         raise ValueError(f"{k_name}'s head_dim is {problem.head_dim}, but q's is {head_dim}")
     if v_dim == 0 or v_dim % 8:
         raise ValueError(f"{v_name}'s head_dim must be a positive multiple of 8, not {v_dim}")
-    if v_dim > head_dim:
+    if v_dim > MAX_PORTABLE_HEAD_DIM:
+        raise UnsupportedError(f"{v_name}'s head_dim is {v_dim}; the limit is {MAX_PORTABLE_HEAD_DIM}")
+    if problem.qv is not None:
+        _check_qv(problem)
+    elif v_dim > head_dim:
         raise UnsupportedError(f"{v_name}'s head_dim is {v_dim}; it may be less than q's {head_dim}, but not more")
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"q's {heads} heads are not divisible by {k_name}'s {kv_heads} heads")
+
+
+def _check_qv(problem: Problem) -> None:
+    q, qv = problem.q, check_tensor("qv", problem.qv, problem.q.device)
+    if problem.k.dtype not in DTYPES or problem.options.fp8:
+        raise UnsupportedError("qv needs a float16 or bfloat16 cache, and has no fp8=True")
+    if qv.dtype != q.dtype:
+        raise TypeError(f"qv is {qv.dtype}, but q is {q.dtype}")
+    if problem.head_dim > _MAX_HEAD_DIM_BESIDE_QV:
+        raise UnsupportedError(
+            f"beside qv, q's head_dim may be up to {_MAX_HEAD_DIM_BESIDE_QV}, not {problem.head_dim}"
+        )
 
 
 def _check_new_tokens(problem: Problem) -> None:
@@ -231,8 +253,9 @@ def _check_options(problem: Problem) -> Options:
     if softcap < 0:
         raise ValueError(f"softcap must be positive, or 0 for none, not {softcap!r}")
     iterations = check_count("iterations", given.iterations)
+    columns = problem.head_dim + (0 if problem.qv is None else problem.v_dim)
     return Options(
-        softmax_scale=problem.head_dim**-0.5 if scale is None else _finite("softmax_scale", scale),
+        softmax_scale=columns**-0.5 if scale is None else _finite("softmax_scale", scale),
         window_size=_check_window(given.window_size, given.causal),
         softcap=softcap,
         rotary_interleaved=bool(given.rotary_interleaved),

@@ -98,13 +98,15 @@ class Problem:
     sinks: Any = None
     format: CacheFormat | None = None
     """With it, k and v are words of codes, and there is an `encoding`."""
+    qv: Any = None
+    """Over a cache, as in FA3: queries of V's width, whose products with v join the scores."""
 
     @staticmethod
     def of(q: Any, k: Any, v: Any, keywords: dict[str, Any], is_cached: bool = False) -> "Problem":
         """Sorts an entry point's keywords into their groups, by name. The caller refuses unknown ones."""
         options = Options(**{name: x for name, x in keywords.items() if name in Options._fields})
         problem = Problem(q, k, v, options, keywords.get("out"), descales=group_of(Descales, keywords))
-        problem.sinks = keywords.get("sinks")
+        problem.sinks, problem.qv = keywords.get("sinks"), keywords.get("qv")
         if keywords.get("rotary_cos") is not None or keywords.get("rotary_sin") is not None:
             problem.rotary = group_of(Rotary, keywords)
         if is_cached:
@@ -116,7 +118,7 @@ class Problem:
     @property
     def groups(self) -> tuple[Any, ...]:
         """Every tensor of the call but q, k and v is in one of these."""
-        loose = None if self.out is None and self.sinks is None else (self.out, self.sinks)
+        loose = None if self.out is None and self.sinks is None and self.qv is None else (self.out, self.sinks, self.qv)
         return loose, self.rotary, self.descales, self.cache, self.new, self.packing, self.encoding, self.upstream
 
     @property
@@ -189,6 +191,21 @@ class Problem:
     @property
     def v_dim(self) -> int:
         return self.v.shape[3] * (1 if self.format is None else self.format.values.parts)
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether the `latent` kernels take it: they alone have `qv` and heads over 512, and read a wide view once."""
+        if self.cache is None:
+            return False
+        is_view = self.head_dim > 256 and self.k.data_ptr() == self.v.data_ptr()
+        return is_view or self.qv is not None or self.head_dim > 512
+
+    @property
+    def values_lie_in_keys(self) -> bool:
+        """Whether v is a view of k's first columns."""
+        k, v = self.k, self.v
+        steps = zip(v.shape, k.stride(), v.stride(), strict=True)
+        return k.data_ptr() == v.data_ptr() and all(size == 1 or own == other for size, own, other in steps)
 
     @property
     def tile_dim(self) -> int:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton.language as tl
@@ -30,6 +30,16 @@ _NO_DESCALES, _NO_PACKING = (None, None, None), Packing()
 Attention = Callable[[Problem, Tensor], Results]
 
 
+class Kernels(Protocol):
+    """Attention kernels that take the decode kernels' arguments."""
+
+    def allocate(self, problem: Problem, q: Tensor) -> Results: ...
+
+    def run(
+        self, problem: Problem, q: Tensor, cache: Cache, lengths: Lengths, descales: Any, sizes: Sizes, into: Results
+    ) -> None: ...
+
+
 class Step:
     """Appends the new tokens, attends, and for a `KVCache` advances the lengths; each only if the call asks for it.
 
@@ -39,7 +49,7 @@ class Step:
     """
 
     def __init__(
-        self, problem: Problem, hopper: bool, attention: tuple[DecodeShape, Tiling] | Attention,
+        self, problem: Problem, hopper: bool, attention: tuple[DecodeShape, Tiling] | Attention | Kernels,
         leaves_long: bool = False, follows: str = "",
     ) -> None:  # fmt: skip
         assert problem.cache
@@ -49,7 +59,7 @@ class Step:
         self._scale_steps = _constant_steps(problem.encoding.scales, paged) if problem.encoding else ()
         self._page_size, self._alignment = tl.constexpr(k.shape[1] if paged else None), tl.constexpr(alignment)
         self._append = _Append.if_needed(problem, hopper, for_decode=isinstance(attention, tuple))
-        self._attend: _Attend | None = None
+        self._attend: Kernels | None = None
         self._batch, self._q_len, self._workers = problem.sequences, 0 if problem.q is None else problem.q.shape[1], 1
         if isinstance(attention, tuple):
             shape, tiling = attention
@@ -57,8 +67,10 @@ class Step:
                 problem, shape, tiling, hopper, alignment, leaves_long, "append" if self._append else follows
             )
             self._q_len, self._workers = shape.q_len, tiling.workers
-        else:
+        elif callable(attention):
             self._attend_otherwise = attention
+        else:
+            self._attend = attention
         self._new = 0 if new is None else new.k.shape[1]
         self._left, self._right = (side if 0 <= side < UNBOUNDED else UNBOUNDED for side in problem.options.window_size)
         tables = *problem.cache, *(problem.packing or ()), new and new.counts
@@ -164,7 +176,7 @@ class _Append:
             kv_heads=problem.kv_heads,
             head_dim=head_dim,
             v_dim=problem.v_dim,
-            block_d=padded_dim(head_dim),
+            block_d=padded_dim(max(head_dim, problem.v_dim)),
             rotary_dim=0 if rotary is None else 2 * rotary.rotary_cos.shape[1],
             interleaved=rotary is not None and problem.options.rotary_interleaved,
             queries_advance=rotary is not None and problem.is_masked,

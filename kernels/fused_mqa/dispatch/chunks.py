@@ -57,7 +57,7 @@ class Chunks:
 
     def _attend_to_copy(self, problem: Problem, out: Tensor, lse: Tensor | None) -> Problem:
         """Returns the problem of the requests that are left."""
-        decode, in_place, tiles, places, least = self._route
+        decode, in_place, tiles, places, least, _ = self._route
         assert tiles
         chosen, others = staging.choose(problem, places, least)
         if not problem.options.fp8:

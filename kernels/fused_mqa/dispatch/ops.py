@@ -29,7 +29,7 @@ _DECODE = (
     "Tensor? cache_leftpad, Tensor? page_table, Tensor? rotary_seqlens, Tensor? q_descale, Tensor? k_descale, "
     "Tensor? v_descale, SymInt? length, float? softmax_scale, bool causal, SymInt[] window_size, float softcap, "
     "bool rotary_interleaved, int num_splits, bool? pack_gqa, int sm_margin, bool return_softmax_lse, int[] config, "
-    f"Tensor? cu_seqlens_q=None, SymInt? max_seqlen_q=None, {_WEIGHTS}, bool fp8=False"
+    f"Tensor? cu_seqlens_q=None, SymInt? max_seqlen_q=None, {_WEIGHTS}, bool fp8=False, Tensor? qv=None"
 )
 _PARAMETERS = {
     "attention": f"{_PREFILL}, bool want_lse, {_USED}, {_DESCALES}, {_WEIGHTS}",
@@ -106,7 +106,7 @@ def _prefill_problem(flat: Flat) -> Problem:
 
 def _flatten_decode(problem: Problem, cache: Cached) -> Flat:
     flat = {"q": problem.q, "k_cache": problem.k, "v_cache": problem.v, "length": problem.host_length}
-    flat |= {"sinks": problem.sinks, "max_seqlen_q": problem.bounds.max_seqlen_q}
+    flat |= {"sinks": problem.sinks, "qv": problem.qv, "max_seqlen_q": problem.bounds.max_seqlen_q}
     for group in (
         problem.options,
         cache,

@@ -17,6 +17,7 @@ from fused_mqa.dispatch import routes, tuning
 from fused_mqa.dispatch.chunks import Chunks
 from fused_mqa.dispatch.routes import Route
 from fused_mqa.fallback import pytorch
+from fused_mqa.latent.launch import Latent
 from fused_mqa.prefill import launch as prefill
 
 
@@ -37,7 +38,7 @@ class Planner:
         if route is None:
             return None
         if problem.cache is not None:
-            return route.family, Step.layout(problem)
+            return route.family, Step.layout(problem), route.latent and Latent.layout(problem)
         return (route.in_place, prefill.Prefill.layout(problem)) if self._hopper and not problem.is_empty else None
 
     def bind(self, problem: Problem) -> Callable[[Problem], Any]:
@@ -49,6 +50,8 @@ class Planner:
             return functools.partial(backward.run, self._hopper)
         if route is None:
             return Step(problem, self._hopper, lambda whole, _: pytorch.blank(whole))
+        if route.latent:
+            return Step(problem, self._hopper, Latent(problem, route.latent))
         if route.tiles is None:
             assert route.decode
             return Step(problem, self._hopper, route.decode)
@@ -62,7 +65,10 @@ class Planner:
         if route is None:
             return Plan(path, KernelConfig())
         details: list[tuple[str, Any]] = []
-        if route.tiles is None:
+        if route.latent:
+            config, path = route.latent.config, route.latent.path
+            details += [("workers", route.latent.workers), ("kernel", "latent")]
+        elif route.tiles is None:
             assert route.decode
             _, tiling = route.decode
             config = tiling.as_config(path)
@@ -82,7 +88,7 @@ class Planner:
             details.append(("copies_keys", True))
         if route.in_place and route.in_place.config.path != path:
             details.append(("uncopied", str(route.in_place.config.path)))
-        return Plan(path, config, tuple(details), tuning.key_for(problem, _kernel(route), path))
+        return Plan(path, config, tuple(details), tuning.key_for(problem, _kernel(route), self._path))
 
     def describe_backward(self, problem: Problem) -> Plan:
         return Plan(
@@ -104,7 +110,7 @@ class Planner:
         entry = functools.partial(tuning.entry_for, self._table, problem, path=self._path)
         # A table may have tuned decode for chunks that would otherwise go to prefill.
         is_even = problem.cache is not None and not problem.packs_q and not problem.options.fp8
-        own, for_decode = entry(_kernel(route)), entry("decode") if is_even else None
+        own, for_decode = entry(_kernel(route)), entry("decode") if is_even and not route.latent else None
         with suppress(UnsupportedError):  # an option that is no part of the key may rule the entry out
             if own:
                 return self._configure(problem, own), True
@@ -125,7 +131,7 @@ def _path(problem: Problem) -> str:
         raise UnsupportedError("fp8=True needs a GPU with FP8, or on a CPU TRITON_INTERPRET=1")
     if path == "reference" and options.qk_int8:
         raise UnsupportedError("qk_int8=True needs a GPU, or on a CPU TRITON_INTERPRET=1")
-    if path == "hopper" and problem.head_dim > MAX_HEAD_DIM:
+    if path == "hopper" and problem.head_dim > MAX_HEAD_DIM and not problem.is_latent:
         if options.config and options.config.path:
             raise UnsupportedError(f"path='hopper' takes heads of up to {MAX_HEAD_DIM}, not {problem.head_dim}")
         return "portable"
@@ -133,4 +139,4 @@ def _path(problem: Problem) -> str:
 
 
 def _kernel(route: Route) -> str:
-    return "decode" if route.tiles is None else "prefill"
+    return "latent" if route.latent else "decode" if route.tiles is None else "prefill"

@@ -110,10 +110,11 @@ def _key(problem: Problem, options: Options) -> tuple[Any, Any]:
     """The traits and the extents. Options count with their types, since `2.0 == 2` but only one is a count."""
     (left, right), q, k, v = options.window_size, problem.q, problem.k, problem.v
     (_, _, k_heads, k_dim), (_, _, v_heads, v_dim) = k_shape, v_shape = k.shape, v.shape
+    k_start, v_start = k.data_ptr(), v.data_ptr()
     traits = [
         options, type(left), type(right), problem.host_length is None, tuning.table_file(), *map(type, options),
-        k_heads, k_dim, k.dtype, k.device, k.data_ptr() % 16, v_heads, v_dim, v.dtype, v.device, v.data_ptr() % 16,
-        problem.format,
+        k_heads, k_dim, k.dtype, k.device, k_start % 16, v_heads, v_dim, v.dtype, v.device, v_start % 16,
+        k_start == v_start, problem.format,
     ]  # fmt: skip
     extents = [problem.bounds, k_shape, k.stride(), v_shape, v.stride()]
     if q is not None:

@@ -24,6 +24,8 @@ from fused_mqa.common.devices import Limits
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.decode import tiling
 from fused_mqa.decode.tiling import DecodeShape, Tiling
+from fused_mqa.latent import tiling as latent
+from fused_mqa.latent.tiling import LatentTiling
 from fused_mqa.prefill import launch as prefill
 from fused_mqa.prefill import staging
 from fused_mqa.prefill.hopper.tiling import LEAST_PIECE, Tiles
@@ -44,6 +46,8 @@ class Route(NamedTuple):
     copied: Tiles | None = None
     most_copies: int = 0
     shortest_copied: int = 0
+    latent: LatentTiling | None = None
+    """It takes every request of a call over a latent cache."""
 
     @property
     def tiles(self) -> Tiles | None:
@@ -57,6 +61,8 @@ class Route(NamedTuple):
 
 def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
     """Fills in what `wanted` leaves open."""
+    if problem.is_latent:
+        return Route(latent=latent.configure(problem, wanted, gpu, hopper))
     if problem.format:
         return _over_codes(problem, wanted, gpu, hopper)
     if _is_plain_prefill(problem, gpu):

@@ -25,7 +25,7 @@ table_file = functools.partial(getenv, "FUSED_MQA_TUNING")
 def key_for(problem: Problem, kernel: str, path: str) -> str:
     """Calls with one key share an entry. The batch and both lengths round up to a power of two."""
     options = problem.options
-    if kernel == "decode":
+    if kernel != "prefill":
         assert problem.cache
         keys = visible_keys(problem, problem.max_q)
         stored = problem.format.name if problem.format else "fp8" * (problem.k.dtype == E4M3)

@@ -64,7 +64,7 @@ def _attempt(problem: Problem, call: Callable[[Any, Problem], Any]) -> Any:
     if problem.format or (problem.packing and not (problem.packs_q and problem.packs_k)):
         return None
     # Builds differ in whether they have these, and some ignore them in silence.
-    if problem.sinks is not None or problem.options.attention_chunk:
+    if problem.sinks is not None or problem.qv is not None or problem.options.attention_chunk:
         return None
     try:
         results = call(fa3, replace(problem, q=_readable(problem.q), k=_readable(problem.k), v=_readable(problem.v)))

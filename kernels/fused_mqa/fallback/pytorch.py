@@ -165,8 +165,9 @@ def _attend(problem: Problem) -> Results:
             k, v = problem.k[keys], problem.v[keys]
         operands = zip((problem.q[queries], k, v), problem.descales or Descales(), strict=True)
         q, k, v = (_widened(x, descale, sequence) for x, descale in operands)
+        qv = None if problem.qv is None else problem.qv[queries]
         out[queries], row_lse = reference.attention(
-            *with_rope(problem, q, k), v, **problem.mask, return_softmax_lse=True
+            *with_rope(problem, q, k), v, qv=qv, **problem.mask, return_softmax_lse=True
         )
         if lse is not None:
             lse.mT[queries] = row_lse.mT

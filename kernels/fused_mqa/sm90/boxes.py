@@ -124,6 +124,7 @@ def load_pieces(
     buffer: gl.shared_memory_descriptor,
     full: gl.shared_memory_descriptor,
     tail: gl.shared_memory_descriptor = None,
+    column: gl.constexpr = 0,
 ) -> None:
     """Fills `buffer` from several boxes. Lane i has the place of box i and, unless all are whole, its valid rows."""
     size: gl.constexpr = boxes.descriptor.block_type.shape[2]
@@ -132,21 +133,21 @@ def load_pieces(
     _expect(full, buffer, tail)
     if counts is None:
         for i in gl.static_range(buffer.shape[0] // size):
-            _load_piece(boxes, gl.sum(gl.where(lane == i, stops, 0), 0), size, head, buffer, tail, i, full)
+            _load_piece(boxes, gl.sum(gl.where(lane == i, stops, 0), 0), size, head, buffer, tail, i, full, column)
     else:
         for j in range(buffer.shape[0] // size):
             stop, count = gl.sum(gl.where(lane == j, stops, 0), 0), gl.sum(gl.where(lane == j, counts, 0), 0)
-            _load_piece(boxes, stop, count, head, buffer, tail, j, full)
+            _load_piece(boxes, stop, count, head, buffer, tail, j, full, column)
 
 
 @gluon.jit
 def _load_piece(
     boxes: Boxes, stop: gl.tensor, count: gl.tensor, head: gl.tensor, buffer: gl.shared_memory_descriptor,
-    tail: gl.shared_memory_descriptor, piece: gl.tensor, full: gl.shared_memory_descriptor,
+    tail: gl.shared_memory_descriptor, piece: gl.tensor, full: gl.shared_memory_descriptor, column: gl.constexpr = 0,
 ) -> None:  # fmt: skip
-    _load_strips(boxes, stop, count, head, 0, buffer, piece, full)
+    _load_strips(boxes, stop, count, head, column, buffer, piece, full)
     if tail is not None:
-        _load_strips(boxes, stop, count, head, buffer.shape[1], tail, piece, full)
+        _load_strips(boxes, stop, count, head, column + buffer.shape[1], tail, piece, full)
 
 
 @gluon.jit

@@ -1,0 +1,1 @@
+"""The Gluon kernel for a latent of 512 columns."""

@@ -1,0 +1,38 @@
+"""What the latent kernels compile to, read without a GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from fused_mqa import KernelConfig, fused_mqa_kernel
+from fused_mqa.common import devices
+from tests.fused_mqa.latent.cases import EVERY_PATH, PORTABLE, Call
+from tests.offline import A100, as_gpu, in_compiler
+
+CASES = EVERY_PATH | PORTABLE
+
+
+def attend(name, config=None, path="hopper", limits=devices.H100):
+    call = Call(replace(CASES[name], sms=None), "cpu")
+    with as_gpu(path, limits):
+        fused_mqa_kernel(*call.tensors, config=config, **call.keywords)
+
+
+@pytest.mark.parametrize(("name", "pingpong"), [("two causal tokens, 128 heads", False), ("packed, 20 heads", True)])
+def test_the_hopper_loops_are_lean(name, pingpong):
+    kernel, merge = in_compiler(attend, name, KernelConfig(pingpong=pingpong))
+    assert not kernel.serialised and kernel.spills_in_a_loop == 0 and merge.spill_bytes == 0
+    assert kernel.shared_bytes + 1024 <= devices.H100.shared_bytes  # with the raw barriers
+    loops = sorted(kernel.inner_loops(), key=len)
+    # Each half of the output, the blocks without a mask, and those with one.
+    assert [sum("HGMMA" in line for line in loop) for loop in loops] == [8, 8, 36, 36]
+    assert not any("LDG" in line for loop in loops for line in loop)
+    assert sum("FSEL" in line for line in loops[2]) <= 2
+    for launched in (kernel, merge):
+        assert any("ACQBULK" in line for _, line in launched.sass), "started early, it must await its predecessor"
+
+
+@pytest.mark.parametrize("name", ["576 with a V of its own", "512 with a V of its own"])
+def test_the_portable_kernels_fit_an_a100(name):
+    kernel, _ = in_compiler(attend, name, None, "portable", A100, capability=80)
+    assert kernel.shared_bytes <= A100.shared_bytes and kernel.spills_in_a_loop == 0
