@@ -18,7 +18,7 @@ _VALUES: dict[str, Sequence[Any]] = {
     "block_k": _TILES,
     "prefetch": range(1, 9),
     "num_warpgroups": range(1, 5),
-    "pingpong": (None, False),
+    "pingpong": (True, False),
     "persistent": (True, False),
     "pack_gqa": (None, False),
 }

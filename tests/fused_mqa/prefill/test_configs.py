@@ -11,7 +11,7 @@ from fused_mqa.common import devices
 from tests.fused_mqa.prefill.cases import Case, outliers, run_and_check
 
 HOPPER = pytest.mark.hopper
-FP8 = {"fp8": True}
+FP8, QK8 = {"fp8": True}, {"qk_int8": True}
 CONFIGS = [
     ("portable", {"block_q": 64, "block_k": 128}, {}),
     ("portable", {"block_q": 32, "block_k": 64}, {}),
@@ -26,6 +26,9 @@ CONFIGS = [
     pytest.param("hopper", {"num_warpgroups": 3}, FP8, marks=HOPPER),
     pytest.param("hopper", {"num_warpgroups": 1}, FP8, marks=HOPPER),
     pytest.param("hopper", {"num_warpgroups": 2, "prefetch": 1}, FP8, marks=HOPPER),
+    ("portable", {"block_k": 64, "block_v": 32}, QK8),
+    pytest.param("hopper", {"num_warpgroups": 2}, QK8, marks=HOPPER),
+    pytest.param("hopper", {"num_warpgroups": 1}, QK8, marks=HOPPER),
 ]
 
 
@@ -64,6 +67,11 @@ def test_any_group_is_packed_where_requests_are_short_or_it_is_asked_for(path, h
     assert plan(path, {}, heads=heads, length=100).pack_gqa and plan(path, {"pack_gqa": True}, heads=heads).pack_gqa
 
 
+def test_int8_scores_hold_three_blocks_and_take_turns_only_if_asked():
+    default = plan("hopper", {}, **QK8)
+    assert (default.prefetch, default.pingpong) == (3, False) and plan("hopper", {"pingpong": True}, **QK8).pingpong
+
+
 def test_heads_wider_than_256_take_the_portable_path_on_hopper():
     assert plan("hopper", {}, dim=512).path == "portable"
 
@@ -91,7 +99,7 @@ def test_tiles_follow_the_length_the_head_and_the_shared_memory():
         ("hopper", {"block_v": 64}, {}, "the size of K's"),
         ("portable", {"block_k": 64, "block_v": 32}, FP8, "in 16 bits"),
         ("portable", {}, {"dim": 512, **FP8}, "up to 256"),
-        ("portable", {}, {"dim": 512, "qk_int8": True}, "up to 256"),
+        ("portable", {}, {"dim": 512, **QK8}, "up to 256"),
         ("hopper", {"path": "hopper"}, {"dim": 512}, "up to 256"),
         ("portable", {"block_k": 48}, {}, "one of"),
         ("portable", {"num_warpgroups": 3}, {}, "1, 2 or 4"),
