@@ -36,7 +36,8 @@ def key_for(problem: Problem, kernel: str, path: str) -> str:
         traits.append("paged" * (problem.page_size > 0))
     batch, q_len, k_len = map(next_power_of_2, (problem.sequences, problem.max_q, keys))
     words = " ".join([kernel, path, str(problem.q.dtype).removeprefix("torch."), *filter(None, traits)])
-    return f"{words} heads={problem.heads}/{problem.kv_heads}x{problem.head_dim} batch={batch} q={q_len} k={k_len}"
+    widths = f"{problem.head_dim}:{problem.v_dim}" if problem.v_dim != problem.head_dim else problem.head_dim
+    return f"{words} heads={problem.heads}/{problem.kv_heads}x{widths} batch={batch} q={q_len} k={k_len}"
 
 
 def table_for(wanted: KernelConfig | None) -> str | None:

@@ -40,6 +40,12 @@ def test_an_entry_that_the_call_cannot_take_gives_way_to_the_default(qkv, use_ta
     assert explain(*qkv) == default
 
 
+def test_each_precision_and_width_of_v_has_its_own_entry(qkv):
+    q, k, v = qkv
+    precisions = [{}, {"qk_int8": True}, {"fp8": True}, {"fp8": True, "qk_int8": True}]
+    assert len({explain(q, k, v[..., :width], **each).key for each in precisions for width in (64, 128)}) == 8
+
+
 def test_another_gpus_table_is_ignored_with_a_warning(qkv, use_table):
     default = explain(*qkv)
     use_table({default.key: {"block_k": 32}}, gpu="Another GPU")
