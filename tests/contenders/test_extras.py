@@ -7,9 +7,10 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from fabench.check.accuracy import Oracle
-from fabench.contenders import flashinfer, flex, load_contender
+from fabench.contenders import fa4, flashinfer, flex, load_contender
 from fabench.contenders.packages import import_peer
 from fabench.refusals import Unavailable, Unsupported
+from fabench.suite import KernelSpec
 from tests.contenders import fake_peers
 from tests.contenders.test_peers import results
 from tests.inputs.cases import CPU, EXTRAS, LAYOUTS, NO_SUITE, small_inputs
@@ -45,6 +46,14 @@ def test_every_setting_is_right_with_its_lse_or_the_case_is_declined(name, layou
     assert {result.fault for result in results(contender, inputs)} == {None}
     for settings in contender.candidates(inputs.case):
         assert Oracle(inputs).lse_error(inputs.lse_rows(contender.bind_with_lse(inputs, settings)()[1])) < 0.02
+
+
+def test_fa4_is_deterministic_where_asked_and_only_in_backward():
+    spec = KernelSpec(name="repeatable", use="fa4", options={"deterministic": True})
+    contender = fa4.Fa4(spec, CUDA)
+    assert [each["deterministic"] for each in contender.candidates(small_inputs(op="backward").case)] == [True]
+    with pytest.raises(Unsupported, match="backward"):
+        contender.prepare(small_inputs())
 
 
 def test_flashinfer_tries_the_backends_that_fit_and_plans_once_for_all_copies():
