@@ -60,7 +60,7 @@ def mainloop(
     block, kv_index = block - 1, kv_index + 1
     while tl.condition(block >= blocks.first, disable_licm=True):
         # In FP8, the block that set the reference moves to the second level at once, or it would swamp the next.
-        overflowed, flush_block = False, block
+        overflowed, flush_block, added = False, block, 0.0 if spec.fp8 else gl.zeros_like(sums.total)
         while (block >= blocks.whole_first) & (block < blocks.whole_stop) & ~overflowed:
             weights, added, overflowed, sums = _fixed_step(
                 tile, sums, weights, block, kv_index, block == flush_block, warpgroup, spec
@@ -73,14 +73,14 @@ def mainloop(
         if block >= blocks.first:
             redo = True
             if overflowed:
-                redo = ptx.any_set(softmax.beyond_repair(weights, spec), warpgroup)
+                redo = ptx.any_set(softmax.beyond_repair(weights, added, spec), warpgroup)
             else:
                 sums = _add_values(tile, sums, softmax.operand(weights, spec), kv_index - 1, warpgroup, spec)
             if redo:
                 weights, sums = softmax.online_step(sums, _masked_logits(tile, weights, block, kv_index, spec), spec)
                 pipeline.wait(tile.rings.v, kv_index)
             else:
-                weights, sums = softmax.repair(sums, weights, spec)
+                weights, sums = softmax.repair(sums, weights, added, spec)
             _release_k(tile, kv_index, block, warpgroup)
             block, kv_index = block - 1, kv_index + 1
     return sums, weights, kv_index

@@ -3,7 +3,8 @@
 Any reference gives the same result as a row's maximum, as long as no weight overflows. So only an online step looks
 for the maximum. A fixed step keeps the reference and reports when a weight may not fit P's type. The block is then
 repaired, by scaling its weights and the sums down, or if even the wide weights overflowed, redone as an online
-step. The reference never exceeds the maximum, so no more is lost to underflow than with online steps throughout.
+step. The reference never exceeds the maximum, so no more is lost to underflow than with online steps throughout. In
+bf16, whose range is float32's, it may by five octaves.
 
 Weights are float32, or in FP8 e5m2 codes, two to an int32.
 """
@@ -91,24 +92,27 @@ def fixed_step(
 
 
 @gluon.jit
-def beyond_repair(weights: gl.tensor, spec: gl.constexpr) -> gl.tensor:
-    return _codes_over(weights, _EXACT_CODES) if spec.fp8 else _lane_sums(weights) > 2.0**120
+def beyond_repair(weights: gl.tensor, added: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    return _codes_over(weights, _EXACT_CODES) if spec.fp8 else added > 2.0**120
 
 
 @gluon.jit
-def repair(sums: Sums, weights: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
+def repair(sums: Sums, weights: gl.tensor, added: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
     """Raises the reference to the largest weight, with codes by whole octaves, and counts the weights."""
     if spec.fp8:
         pairs = gl.reduce(weights, 1, ptx.max_halves)
         octaves = gl.maximum(gl.maximum(pairs & 0xFFFF, pairs >> 16) - REFERENCE_CODE, 0) // CODES_PER_OCTAVE
-        weights, added = ptx.lower_halves(weights, (octaves * (CODES_PER_OCTAVE * 0x10001))[:, None]), 0.0
+        weights = ptx.lower_halves(weights, (octaves * (CODES_PER_OCTAVE * 0x10001))[:, None])
         rise = gl.convert_layout(octaves, sums.reference.type.layout, assert_trivial=True).to(gl.float32)
         shrink = gl.exp2(-rise)
     else:
-        largest = gl.maximum(gl.max(weights, axis=1), 1.0)
+        # A lane's sum is at hand, and at most 32 times its largest weight. Only bf16 has the range to spare.
+        # As integers, three weights are compared at a time.
+        bits = (added if spec.bf16 else weights).to(gl.int32, bitcast=True)
+        largest = gl.max(bits, axis=1).to(gl.float32, bitcast=True)
+        largest = gl.maximum(gl.convert_layout(largest, sums.reference.type.layout, assert_trivial=True), 1.0)
         rise, shrink = gl.log2(largest), 1 / largest
-        weights *= shrink[:, None]
-        added = _lane_sums(weights)
+        weights, added = weights * shrink[:, None], added * by_row(shrink, added)
     return weights, count(_raised(sums, sums.reference + rise, shrink, spec), added, spec)
 
 
