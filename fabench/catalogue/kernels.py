@@ -17,19 +17,29 @@ class Kernel:
     name: str
     contender: str  # `module:Class` under fabench.contenders
     own: bool = False  # of fused_mqa; the others are peers
-    eight_bit: bool = False  # both of its products are in 8 bits
+    eight_bit: bool = False  # both of its products, or its whole cache, have 8 bits or fewer
     compiles: bool = False  # a peer that compiles at its first call, into a cache on disk
     options: tuple[str, ...] = ()  # the keys that a suite may set beside `use`
     preset: dict[str, Any] = field(default_factory=dict)  # options that the name stands for
+    cache_format: str | None = None  # of the `KVCache` that it fills
+    only_caches: bool = False  # without a cache it is `fused`
+
+
+def _over_codes(name: str, cache_format: str) -> Kernel:
+    traits: dict[str, Any] = {"own": True, "eight_bit": True, "only_caches": True, "options": _ROTATING_KEYS}
+    return Kernel(name, "fused_cache:FusedCodes", cache_format=cache_format, **traits)
 
 
 KERNELS = {
     kernel.name: kernel
     for kernel in (
         Kernel("fused", "fused:Fused", own=True, options=_16_BIT_KEYS),
-        Kernel("fused-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS),
+        Kernel("fused-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, cache_format="fp8"),
         Kernel("fused-int8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"qk_int8": True}),
         Kernel("fused-qk8", "fused:FusedQk8", own=True, options=_ROTATING_KEYS),
+        _over_codes("fused-kv8", "int8"),
+        _over_codes("fused-k8v4", "k8v4"),
+        _over_codes("fused-kv4", "int4"),
         Kernel("portable", "fused:Fused", own=True, options=_16_BIT_KEYS, preset={"path": "portable"}),
         Kernel(
             "portable-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"path": "portable"}

@@ -75,5 +75,6 @@ FIGURES = {
         Metric("tokens_per_s", "amount", "model", "higher", rate=True),
         Metric("plan_us", "us", "eager", title="planning", room=Room.WIDE),
         Metric("energy_mj", "mJ", "energy", title="energy"),
+        Metric("kl_divergence", "absolute error", "model", title="KL divergence"),
     )
 }

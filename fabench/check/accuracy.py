@@ -18,7 +18,7 @@ from fabench.inputs.layout import QKV, Inputs
 from fused_mqa import reference
 
 # The relative error of one row. A row of zeros scores 1, and another head's row about 1.4.
-TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "qk8": 0.25, "fp8": 0.5}
+TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "qk8": 0.25, "fp8": 0.5, "int8": 0.25, "k8v4": 0.35, "int4": 0.75}
 # Rounding Q and K to 8 bits can change which of two strong keys wins a row. Where the rounding is not known, such
 # rows cannot be told from a fault, so this share of the rows is set aside, unless they come in runs as a tile's do.
 _UNKNOWN_ROUNDING_SHARE = 0.05

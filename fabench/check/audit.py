@@ -11,6 +11,7 @@ from fabench.check.accuracy import TOLERANCES, Accuracy, Oracle, Rounded, Standa
 from fabench.check.gradients import TOLERANCE_FACTOR, GradientOracle
 from fabench.check.integrity import PoisonedAllocations, Wrong, fingerprint, finished_call, parts_of, poison
 from fabench.contenders import Contender, Settings
+from fabench.inputs.generate import DTYPES
 from fabench.inputs.layout import Inputs
 from fabench.measure.replay import Call, Replay
 from fabench.refusals import Unsupported
@@ -161,7 +162,7 @@ class Audit:
         usual = max(TOLERANCES[precision], TOLERANCES[case.dtype])
         if case.operation.gradients:
             return Standard(spec.tolerance or TOLERANCE_FACTOR * usual)
-        eight_bit = precision in ("fp8", "qk8")
+        eight_bit = precision not in DTYPES
         known = eight_bit and self._contender.knows_rounding(case)
         rounded = Rounded(partial(self._contender.rounded, operands)) if known else None
         return Standard(spec.tolerance or usual, eight_bit, rounded)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fabench.check.accuracy import lse_errors, misshapen, row_norms
+from fabench.check.accuracy import Sequences, lse_errors, misshapen, row_norms
 from fabench.check.findings import MULTIPLE
 from fabench.check.gradients import exact_gradients
 from fabench.inputs.generate import DTYPES
@@ -43,16 +43,16 @@ class _Target:
 
 
 class Bounds:
-    """For the values that `inputs` hold now."""
+    """For the values that `inputs` hold now, or for those that a kernel's cache has `held` in their place."""
 
-    def __init__(self, inputs: Inputs, precision: str) -> None:
+    def __init__(self, inputs: Inputs, precision: str, held: Sequences | None = None) -> None:
         self._inputs = inputs
         dtype = max(inputs.q.dtype, DTYPES.get(precision, inputs.q.dtype), key=lambda dtype: torch.finfo(dtype).eps)
         self._eps = _EIGHT_BIT_EPS.get(precision, torch.finfo(dtype).eps)
         d_outs = [None] * inputs.case.batch
         if inputs.d_out is not None:
             d_outs = list(inputs.d_out.flatten(0, -3).split([lengths.q for lengths in inputs.lengths]))  # type: ignore[arg-type]
-        parts = [_sequence(inputs, index, d_out, dtype, precision) for index, d_out in enumerate(d_outs)]
+        parts = [_sequence(inputs, index, d_out, dtype, precision, held) for index, d_out in enumerate(d_outs)]
         joined = {name: [torch.cat(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
         self._exact_lse, pytorch_lse = joined.pop("lse")
         self._pytorch_lse = lse_errors(pytorch_lse, self._exact_lse)
@@ -115,10 +115,10 @@ class Bounds:
 
 
 def _sequence(
-    inputs: Inputs, index: int, d_out: Tensor | None, dtype: torch.dtype, precision: str
+    inputs: Inputs, index: int, d_out: Tensor | None, dtype: torch.dtype, precision: str, held: Sequences | None
 ) -> dict[str, tuple[Tensor, ...]]:
     """By name, each result in float64, as PyTorch gives it, and the size of its terms; tokens first."""
-    q, k, v = (x.double() for x in inputs.sequence(index))
+    q, k, v = (x.double() for x in (held and held(index)) or inputs.sequence(index))
     exact, lse = reference.attention(q, k, v, return_softmax_lse=True, **inputs.mask)
     first, end = (torch.from_numpy(x).to(q.device)[:, None] for x in visible_keys(inputs.case, inputs.lengths[index]))
     keys = torch.arange(k.shape[1], device=q.device)

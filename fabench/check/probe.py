@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fabench.check import fresh
 from fabench.check.bounds import Bounds, Miss
 from fabench.check.cases import EdgeCase
 from fabench.check.findings import Finding
+from fabench.check.formats import storage_fault
 from fabench.check.integrity import (
     PoisonedAllocations,
     Wrong,
@@ -25,6 +27,7 @@ from fabench.contenders import Contender
 from fabench.inputs.layout import described
 from fabench.measure.replay import Replay, synchronize
 from fabench.refusals import Unsupported
+from fused_mqa.formats.integer import FORMATS
 
 _REPEATS = 8
 
@@ -134,7 +137,13 @@ class _Examination:
         return out
 
     def _new_bounds(self) -> Bounds:
-        return Bounds(self._inputs, self._contender.precision(self._inputs.case))
+        inputs, precision = self._inputs, self._contender.precision(self._inputs.case)
+        if precision not in FORMATS:
+            return Bounds(inputs, precision)
+        held = partial(self._contender.rounded, replace(self._operands, lengths=inputs.lengths))
+        if fault := storage_fault(inputs, held, precision):
+            raise Wrong(fault)
+        return Bounds(inputs, inputs.case.dtype, held)
 
     def _poison(self, out: Any) -> None:
         poison([out], {x.untyped_storage().data_ptr() for x in self._operands.tensors})

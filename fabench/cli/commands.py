@@ -225,6 +225,7 @@ def capture(
     keys = capture_qkv(model, text, out, layer=layer, tokens=tokens, device=device, force=force)
     _remark(f"Q, K and V are in {out}. A suite beside it takes `inputs: {{file: {out.name}}}` with these case keys:")
     print("{" + ", ".join(f"{key}: {value}" for key, value in keys.items()) + "}")
+    _remark("For decode, add {op: decode, batch: 64, ragged: true}: each sequence then ends at a token of its own.")
     return Exit.OK
 
 

@@ -9,7 +9,10 @@ import click
 
 PATH = click.Path(path_type=Path)
 DTYPE = click.Choice(["bf16", "fp16"], case_sensitive=False)
-MODEL_KERNEL = click.Choice(["fused", "fused-fp8", "fa3", "sdpa", "vllm-fa3"], case_sensitive=False)
+MODEL_KERNEL = click.Choice(
+    ["fused", "fused-qk8", "fused-fp8", "fused-kv8", "fused-k8v4", "fused-kv4", "fa3", "sdpa", "vllm-fa3"],
+    case_sensitive=False,
+)
 
 
 def shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[int, int]:

@@ -197,10 +197,15 @@ def check(kernel: str, **options: Any) -> int:
     show_default=True,
     metavar="PERCENT",
     callback=flags.percent,
-    help="Gate on the perplexity's rise over the baseline's, in 16 bits.",
+    help="Gate on the perplexity's rise over the baseline's, in 16 bits and int8.",
 )
 @click.option(
-    "--max-fp8-rise", default="1", show_default=True, metavar="PERCENT", callback=flags.percent, help="The same in FP8."
+    "--max-fp8-rise",
+    default="1",
+    show_default=True,
+    metavar="PERCENT",
+    callback=flags.percent,
+    help="The same in FP8 and k8v4.",
 )
 @flags.out
 @flags.force

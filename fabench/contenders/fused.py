@@ -14,6 +14,7 @@ from fabench.measure.replay import Call
 from fabench.refusals import Unsupported
 from fabench.results import spell
 from fabench.suite import Case, KernelSpec
+from fused_mqa.call.checks import MAX_HEAD_DIM
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 
 _CONFIG_FIELDS = {field.name for field in fields(KernelConfig)}
@@ -54,7 +55,7 @@ class Fused(Contender):
         """What the call would do, or with `config` in place of the suite's."""
         options = self._options(operands.case) | {"config": config or self._config}
         if (cache := operands.layout.get("cache")) is not None:
-            return cache.explain(operands.q, **operands.mask, **options)
+            return cache.explain(operands.q, **cache_keywords(operands), **options)
         q, k, v = operands.qkv
         op = "decode" if operands.case.operation.cached else operands.case.op
         return fused_mqa.explain(q, k, v, op=op, **operands.keywords, **options)
@@ -74,8 +75,8 @@ class Fused(Contender):
         return options
 
 
-class _Rotating(Fused):
-    """Rotates Q and K before it rounds them."""
+class Rotating(Fused):
+    """Rotates what it rounds."""
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
@@ -87,7 +88,7 @@ class _Rotating(Fused):
         return path, f"{config} {spell(chosen)}".strip()
 
 
-class FusedQk8(_Rotating):
+class FusedQk8(Rotating):
     """int8 scores, and P x V in the case's dtype. It rounds Q and K inside the timed call."""
 
     def precision(self, case: Case) -> str:
@@ -112,7 +113,7 @@ class FusedQk8(_Rotating):
         return super()._options(case) | self._rotation | {"qk_int8": True}
 
 
-class FusedFp8(_Rotating):
+class FusedFp8(Rotating):
     """Prefill and a step quantise inside the timed call. Decode reads an FP8 `KVCache` that was filled before it."""
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
@@ -126,23 +127,11 @@ class FusedFp8(_Rotating):
         case = inputs.case
         if not _fills_a_cache(case):
             return inputs
-        if case.kv_dtype or case.kv_layout != "separate":
-            raise Unsupported("in decode it fills a `KVCache` of its own; `fused` reads the case's cache as it is")
         if self._qk_int8:
             raise Unsupported("qk_int8 is an option of prefill; the FP8 cache holds e4m3")
-        k, v = inputs.k, inputs.v
-        if any(torch.linalg.vector_norm(x, torch.inf) > torch.finfo(torch.float16).max for x in (k, v)):
+        cache = filled_cache(inputs, "fp8", self._rotation)
+        if any(torch.linalg.vector_norm(x, torch.inf) > torch.finfo(torch.float16).max for x in (inputs.k, inputs.v)):
             raise Unsupported("the FP8 cache holds only values within float16's range")
-        page_table = inputs.layout.get("page_table")
-        if page_table is not None:
-            k, v = gather_pages(k, page_table), gather_pages(v, page_table)
-        cache = fused_mqa.KVCache(
-            *k.shape, dtype=k.dtype, device=k.device, fp8=True, page_size=case.page_size, **self._rotation
-        )
-        if cache.page_table is not None and page_table is not None:
-            cache.page_table.copy_(page_table)
-        cache.append(k, v, counts=[lengths.kv for lengths in inputs.lengths])
-        cache.append(k[:, :0], v[:, :0])  # or it would expect the next queries to be padded as these keys were
         return replace(inputs, layout={"cache": cache})
 
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:
@@ -174,6 +163,34 @@ class FusedFp8(_Rotating):
         if case.operation.mixed and chosen:
             raise Unsupported(f"a step takes no {' or '.join(chosen)}")
         return options | chosen | {"fp8": True}
+
+
+def filled_cache(inputs: Inputs, format_name: str, rotation: dict[str, Any]) -> fused_mqa.KVCache:
+    """With the keys and values of a case over a cache, and its pages in no order."""
+    case, k, v, table = inputs.case, inputs.k, inputs.v, inputs.layout.get("page_table")
+    if case.kv_dtype or case.kv_layout != "separate":
+        raise Unsupported("it fills a `KVCache` of its own; `fused` reads the case's cache as it is")
+    if v.shape[3] != case.head_dim or case.head_dim > MAX_HEAD_DIM:
+        raise Unsupported(f"a `KVCache` in {format_name} holds keys and values of one width, up to {MAX_HEAD_DIM}")
+    if table is not None:
+        k, v = gather_pages(k, table), gather_pages(v, table)
+    options = {"dtype": k.dtype, "device": k.device, "format": format_name, "page_size": case.page_size, **rotation}
+    cache, lengths = fused_mqa.KVCache(*k.shape, **options), [each.kv for each in inputs.lengths]
+    if cache.page_table is not None and table is not None:
+        if case.operation.mixed:  # whose table has one page for all unused places
+            table = torch.randperm(table.numel(), generator=torch.Generator().manual_seed(0)).view(table.shape)
+        cache.page_table.copy_(table)
+    if min(lengths) < k.shape[1]:  # the unused slots get what the case has in them, but no say in the keys' centre
+        cache.append(k, v, counts=lengths)
+        cache.truncate([0] * len(lengths))
+    cache.append(k, v)
+    cache.truncate(lengths)
+    return cache
+
+
+def cache_keywords(operands: Inputs) -> dict[str, Any]:
+    """Those of the case that `KVCache.attend` takes."""
+    return operands.mask | {name: x for name, x in operands.layout.items() if name in ("cu_seqlens_q", "max_seqlen_q")}
 
 
 def _fills_a_cache(case: Case) -> bool:

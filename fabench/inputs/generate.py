@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fabench.inputs.layout import QKV, Inputs, lay_out, lay_out_pages
-from fabench.inputs.work import sequence_lengths
+from fabench.inputs.work import Lengths, sequence_lengths
 from fabench.refusals import Unavailable, Unsupported
 from fabench.suite import Case, Suite
 
@@ -107,15 +107,23 @@ def _load(case: Case, path: Path, device: torch.device) -> QKV:
 
 
 def _cut(case: Case, name: str, x: Tensor) -> Tensor:
-    """The leading sequences, tokens and heads; but the queries are those that stand at the end of the keys."""
+    """The leading sequences, tokens and heads; but the queries are those that stand at the end of the keys.
+
+    Over a cache the file's sequences repeat to fill the batch, and each one's queries stand at the end of its own keys.
+    """
     batch, tokens, heads, head_dim = shape = _shapes(case)[name]
-    if x.ndim != 4 or x.shape[3] != head_dim or any(has < needs for has, needs in zip(x.shape, shape, strict=True)):
+    least = (1, *shape[1:]) if case.operation.cached else shape
+    if x.ndim != 4 or x.shape[3] != head_dim or any(has < needs for has, needs in zip(x.shape, least, strict=True)):
         raise Unsupported(
             f"{name} in {case.input_file} is {list(x.shape)}; the case needs [batch, seq, heads, dim] of at least "
-            f"{list(shape)}, with that dim"
+            f"{list(least)}, with that dim"
         )
-    end = max(tokens, min(case.kv_len, x.shape[1]))
-    x = x[:batch, end - tokens : end, :heads].to(DTYPES[case.dtype]).clone(memory_format=torch.contiguous_format)
+    spans = [Lengths(tokens, case.kv_len)] * batch
+    if name == "q" and case.operation.cached:
+        spans = sequence_lengths(case)
+    firsts = torch.tensor([max(min(each.kv, x.shape[1]) - each.q, 0) for each in spans])
+    rows = (firsts[:, None] + torch.arange(tokens)).clamp(max=x.shape[1] - 1)
+    x = x[:batch, :, :heads].to(DTYPES[case.dtype])[torch.arange(batch)[:, None] % len(x), rows].contiguous()
     if not x.isfinite().all():
         raise Unsupported(f"{name} in {case.input_file} holds values that are not finite in {case.dtype}")
     return x

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fabench.catalogue import KERNELS
 from fabench.errors import FabenchError
 from fabench.models.loading import load_config, load_tokens, most_positions
 from fabench.suite import Case, Gate, Suite, Workload, format_length
@@ -13,6 +14,7 @@ from fabench.suite.case import FILE_PREFIX
 
 _LENGTHS = (4096, 32_768, 131_072)
 _CONTEXT = 2048
+_STEP = 16  # tokens at a time through a cache: the most that count as decoding
 TIMEOUT_S = 3600.0
 
 
@@ -43,22 +45,33 @@ def model_suite(
         raise FabenchError("vllm-fa3 needs --engine vllm")
     shape = shape_of(config)
 
-    def workload(title: str, sizes: Sequence[int], gates: Sequence[Gate] = (), **keys: Any) -> Workload:
+    def workload(
+        title: str, sizes: Sequence[int], names: Sequence[str], gates: Sequence[Gate], step: int = 0, **keys: Any
+    ) -> Workload:
         keys |= {"workload": title, "op": "model", "model": name, "dtype": dtype, "causal": True, **shape}
-        cases = tuple(Case(q_len=size, kv_len=size, **keys) for size in sorted(set(sizes)))
-        return Workload(name=title, baseline=baseline, kernels=kernels, cases=cases, gates=tuple(gates))
+        cases = tuple(Case(q_len=step or size, kv_len=size, **keys) for size in sorted(set(sizes)))
+        return Workload(name=title, baseline=baseline, kernels=tuple(names), cases=cases, gates=tuple(gates))
+
+    def rise_gates(names: Sequence[str]) -> list[Gate]:
+        """4-bit keys have none: what they cost is for their user to weigh."""
+        limits = {"fused-fp8": max_fp8_rise, "fused-k8v4": max_fp8_rise}
+        judged = (kernel for kernel in names[1:] if kernel != "fused-kv4")
+        return [
+            Gate(kernel=kernel, metric="perplexity_rise_pct", max=limits.get(kernel, max_rise)) for kernel in judged
+        ]
 
     lengths = lengths or [min(length, most) for length in _LENGTHS]
-    workloads = [workload("generate", lengths, speed_gates(kernels, min_speedup))]
+    workloads = [workload("generate", lengths, kernels, speed_gates(kernels, min_speedup))]
     if text is not None:
         if (tokens := len(load_tokens(name, text))) < 2:
             raise FabenchError(f"{text} has {tokens} tokens, and a perplexity needs at least 2")
-        gates = [
-            Gate(kernel=kernel, metric="perplexity_rise_pct", max=max_fp8_rise if kernel.endswith("fp8") else max_rise)
-            for kernel in kernels[1:]
-        ]
-        window = context or min(_CONTEXT, most)
-        workloads.append(workload("perplexity", [window], gates, inputs=f"{FILE_PREFIX}{text}"))
+        window, inputs = context or min(_CONTEXT, most), f"{FILE_PREFIX}{text}"
+        prompted = [baseline, *(kernel for kernel in kernels[1:] if not KERNELS[kernel].only_caches)]
+        if len(prompted) > 1 or len(kernels) == 1:
+            workloads.append(workload("perplexity", [window], prompted, rise_gates(prompted), inputs=inputs))
+        if any(KERNELS[kernel].cache_format for kernel in kernels) and min(window, tokens - 1) > 1:
+            step = min(_STEP, window - 1)
+            workloads.append(workload("cached-perplexity", [window], kernels, rise_gates(kernels), step, inputs=inputs))
     return Suite(name=f"model-{Path(name).name}", timeout_s=TIMEOUT_S, rounds=rounds, workloads=tuple(workloads))
 
 

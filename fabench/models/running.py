@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from fabench.catalogue import KERNELS
 from fabench.contenders import Settings
 from fabench.contenders.fa3 import import_fa3
 from fabench.inputs.generate import DTYPES
@@ -21,7 +21,12 @@ from fabench.models.observing import Observer, observing
 from fabench.refusals import Unsupported
 from fused_mqa.integrations.transformers_cache import FusedCache
 
-IMPLEMENTATIONS = {"fused": "fused_mqa", "fused-fp8": "fused_mqa_fp8", "fa3": "fabench_fa3", "sdpa": "sdpa"}
+IMPLEMENTATIONS = {
+    **{"fused": "fused_mqa", "fused-qk8": "fused_mqa_qk8", "fused-fp8": "fused_mqa_fp8"},
+    **{name: "fused_mqa" for name, kernel in KERNELS.items() if kernel.only_caches},
+    **{"fa3": "fabench_fa3", "sdpa": "sdpa"},
+}
+_PROMPT = 128  # tokens of a window that go before those that are read through the cache
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class LanguageModel:
         self._cache_keyword = (
             "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
         )
-        self._fp8 = False
+        self._format: str | None = None
 
     def use(self, kernel: str, settings: dict[str, Settings] | None = None) -> str:
         """Returns the `attn_implementation`. The caller has checked that this machine can run the kernel.
@@ -58,7 +63,7 @@ class LanguageModel:
             self._model.set_attn_implementation(IMPLEMENTATIONS[kernel])
         except ValueError as refusal:  # such as SDPA for a model with sinks
             raise Unsupported(str(refusal).partition(". ")[0]) from None
-        self._fp8 = kernel == "fused-fp8"
+        self._format = KERNELS[kernel].cache_format
         return self._config._attn_implementation
 
     def observing(self, kernel: str) -> AbstractContextManager[Observer]:
@@ -75,7 +80,7 @@ class LanguageModel:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        cache = FusedCache(self._config, capacity, fp8=self._fp8)
+        cache = FusedCache(self._config, capacity, self._format)
         options = {self._cache_keyword: cache, "use_cache": True, "logits_to_keep": 1}
         seconds, logits = [], []
         for step, at in steps:
@@ -87,13 +92,17 @@ class LanguageModel:
         peak = torch.cuda.max_memory_allocated() if on_gpu else None
         return Generation(seconds[0], seconds[1:], torch.stack(logits).double().cpu(), cache.nbytes, peak)
 
-    def perplexity(self, tokens: list[int], context: int) -> float:
-        """Of every token but the first, in windows that each start afresh."""
-        ids, loss = torch.tensor(tokens, device=self.device), 0.0
-        for window, targets in zip(ids[:-1].split(context), ids[1:].split(context), strict=True):
-            logits = self._model(window[None], use_cache=False).logits[0]
-            loss += float(torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum"))
-        return math.exp(min(loss / (len(tokens) - 1), 700))
+    def predict(self, window: Tensor, step: int | None) -> Tensor:
+        """The logits after each token of `window`, with no cache.
+
+        With a `step`, a prompt fills the cache and the other tokens follow so many at a time. Only those get logits.
+        """
+        if step is None:
+            return self._model(window[None], use_cache=False).logits[0]
+        prompt = min(_PROMPT, (len(window) + 1) // 2)
+        options = {self._cache_keyword: FusedCache(self._config, len(window), self._format), "use_cache": True}
+        pieces = [window[:prompt], *(window[start : start + step] for start in range(prompt, len(window), step))]
+        return torch.cat([self._model(piece[None], **options).logits[0] for piece in pieces])[prompt:]
 
 
 @functools.lru_cache(maxsize=1)

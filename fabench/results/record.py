@@ -85,6 +85,7 @@ class Record(ProfileFigures):
     logit_error: float | None = None  # against the baseline's logits
     perplexity: float | None = None
     perplexity_rise_pct: float | None = None
+    kl_divergence: float | None = None  # of the predictions, from the baseline's
     tokens: int | None = None  # that the perplexity is over
 
     sm_clock_mhz: float | None = None

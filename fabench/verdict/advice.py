@@ -174,6 +174,11 @@ def _step_for_error(record: Record) -> str:
         parts = f"Quantisation gives {record.quant_error:.3g} and the kernel {record.kernel_error:.3g}. "
         if record.kernel_error > record.quant_error:
             return f"{parts}Finer inputs cannot mend the larger part: use 16 bits for these inputs."
+    if record.precision in ("int8", "k8v4", "int4"):
+        return (
+            f"{parts}Keep `incoherent` on, and give the cache more bits; "
+            "fused_mqa.choose_precision(cache=True) tries each format on your tensors."
+        )
     return (
         f"{parts}Keep `incoherent` on, then try `iterations: 2`, then `qk_int8: true`, then `fused-qk8`, "
         "then 16 bits; "

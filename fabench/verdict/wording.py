@@ -10,7 +10,8 @@ def crosses_precisions(record: Record | None, other: Record | None) -> bool:
 
 
 def is_8_bit(record: Record) -> bool:
-    return "8" in (record.precision or "")
+    """Or of fewer."""
+    return "8" in (record.precision or "") or record.precision == "int4"
 
 
 def status_of(record: Record) -> str:

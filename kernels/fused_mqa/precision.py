@@ -1,6 +1,7 @@
-"""Measures what FP8 costs on given tensors, and picks the fastest setting that meets a tolerance."""
+"""Measures what fewer bits cost on given tensors, and picks the fastest setting that meets a tolerance."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from fused_mqa.dispatch.plan import Planner
 from fused_mqa.fallback import pytorch
 from fused_mqa.formats import codes, rotation
 from fused_mqa.formats.prepare import prepare
+from fused_mqa.kv_cache import KVCache
 
 _MASK_OPTIONS = ("causal", "softmax_scale", "window_size", "softcap")
 _ROTARY_OPTIONS = ("rotary_cos", "rotary_sin", "rotary_interleaved")
@@ -22,14 +24,19 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "FP8": {"fp8": True, "iterations": 1},
     "FP8 with 2 rotation iterations": {"fp8": True, "iterations": 2},
     "FP8 with int8 Q and K": {"fp8": True, "iterations": 1, "qk_int8": True},
+    "int8 Q and K with 16-bit V": {"fp8": False, "iterations": 1, "qk_int8": True},
     "16 bits": {"fp8": False},
 }
+# e4m3 is not among them, since int8 takes the same bytes and errs less.
+_CACHES = {"an int4 cache": "int4", "a k8v4 cache": "k8v4", "an int8 cache": "int8", "16 bits": None}
+# A setting's name, its keywords, and the output with them.
+_Trials = Iterator[tuple[str, dict[str, Any], torch.Tensor]]
 
 
 @dataclass(frozen=True)
 class Choice:
     options: dict[str, Any]
-    """Keywords for `attention`."""
+    """Keywords for `attention`, or for `KVCache`."""
     error: float
     """The relative L2 error with them, on the sampled rows."""
     meets_tolerance: bool
@@ -53,9 +60,12 @@ def choose_precision(
     tolerance: float,
     rows: int = 64,
     seed: int = 42,
+    cache: bool = False,
     **options: Any,
 ) -> Choice:
-    """Tries FP8, a second rotation, int8 Q and K, then 16 bits, and stops at the first within `tolerance`.
+    """Tries FP8, a second rotation, int8 Q and K with FP8 and then 16-bit V, and 16 bits, until one meets `tolerance`.
+
+    With `cache` it tries the formats of a `KVCache` that holds k and v instead: int4, k8v4, int8 and 16 bits.
 
     The error is the L2 norm of the difference from float64 over that of the result, on `rows` query positions.
     `options` are the mask, scale and RoPE keywords of `attention`. It runs the kernels and waits for them, so call it
@@ -75,15 +85,32 @@ def choose_precision(
     errors: dict[str, float] = {}
     with torch.no_grad():
         exact = _exact(problem, sample)
-        for name, setting in _SETTINGS.items():
-            if setting["fp8"] and not devices.has_fp8(q.device):
-                continue
-            chosen = {**setting, "seed": seed} if setting["fp8"] else dict(setting)
-            errors[name] = _error(attention(q, k, v, **options, **chosen)[:, sample], exact)
+        trials = _cache_trials(problem, seed) if cache else _prefill_trials(problem, seed, options)
+        for name, setting, out in trials:
+            chosen, errors[name] = setting, _error(out[:, sample], exact)
             if errors[name] <= tolerance:
                 break
-    met = errors[name] <= tolerance
-    return Choice(chosen, errors[name], met, _reason(errors, tolerance, exact, q), errors)
+    reason = _reason(errors, tolerance, exact, q)
+    if not (cache or devices.has_fp8(q.device)):
+        reason += f" FP8 does not run on {q.device}."
+    return Choice(chosen, errors[name], errors[name] <= tolerance, reason, errors)
+
+
+def _prefill_trials(problem: Problem, seed: int, options: dict[str, Any]) -> _Trials:
+    for name, setting in _SETTINGS.items():
+        rounds = "iterations" in setting
+        if not rounds or (devices.has_fp8 if setting["fp8"] else devices.runs_triton)(problem.q.device):
+            chosen = {**setting, "seed": seed} if rounds else dict(setting)
+            yield name, chosen, attention(problem.q, problem.k, problem.v, **options, **chosen)
+
+
+def _cache_trials(problem: Problem, seed: int) -> _Trials:
+    q, k = pytorch.with_rope(problem, problem.q, problem.k)
+    for name, format in _CACHES.items():
+        chosen: dict[str, Any] = {"format": format, "seed": seed} if format else {"format": None}
+        cache = KVCache(*k.shape, dtype=k.dtype, device=k.device, **chosen)
+        cache.append(k, problem.v)
+        yield name, chosen, cache.attend(q, **problem.mask)
 
 
 def _exact(problem: Problem, sample: torch.Tensor) -> torch.Tensor:
@@ -104,8 +131,6 @@ def _reason(errors: dict[str, float], tolerance: float, exact: torch.Tensor, q: 
     parts = [f"Chose {name}: its error of {error:.2g} {'is within' if within else 'exceeds'} {tolerance:g}."]
     if rejected:
         parts.append("Over the tolerance: " + "; ".join(f"{name}, {error:.2g}" for name, error in rejected) + ".")
-    if not devices.has_fp8(q.device):
-        parts.append(f"FP8 does not run on {q.device}.")
     if not within:
         if math.isnan(error):
             parts.append("The inputs or the result hold a NaN or an infinity.")

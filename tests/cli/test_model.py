@@ -12,6 +12,7 @@ import transformers
 from fabench.models.loading import load_config, load_model
 from fabench.models.plan import model_suite
 from fabench.models.running import IMPLEMENTATIONS, LanguageModel
+from fabench.models.scoring import Score
 from fabench.results import read_run
 from fabench.runner.worker import trial
 from tests.cli.tiny_model import SHAPE, WORDS, save
@@ -64,14 +65,39 @@ def test_a_run_has_times_memory_and_a_gate_on_perplexity(fabench, tiny):
     with torch.no_grad():
         logits = torch.cat([tiny(window).logits[0] for window in ids[:, :-1].split(20, 1)])
     expected = math.exp(torch.nn.functional.cross_entropy(logits, ids[0, 1:]))
-    base, _, fused, fp8 = run.records[4:]
+    base, _, fused, fp8 = run.records[4:8]
     assert [record.path for record in (base, fused, fp8)] == ["sdpa", "fused_mqa", "fused_mqa_fp8"]
     assert (base.perplexity, fused.perplexity, fused.tokens) == pytest.approx((expected, expected, 39), rel=2e-3)
     assert fp8.perplexity_rise_pct == pytest.approx(100 * (fp8.perplexity / base.perplexity - 1), abs=1e-3)
 
+    assert base.kl_divergence == 0 < fused.kl_divergence < fp8.kl_divergence / 100
+    assert [record.tokens for record in run.records[8:]] == [10 + 9, None, 10 + 9, 10 + 9]
+
     assert result.exit_code == fabench("gate", "run").exit_code == 1
-    assert "1 gate passed, 2 failed" in result.output
+    assert "2 gates passed, 4 failed" in result.output
     assert "first token" in Path("run/report.md").read_text() and Path("run/plots/token.png").exists()
+
+
+def test_perplexity_and_divergence_are_measured_through_the_cache(tiny, tmp_path):
+    found = records(tmp_path, text=tmp_path / "text.txt", context=39, kernels=["fused-kv8", "fused-kv4"])
+    ids = torch.arange(len(WORDS))
+    with torch.no_grad():  # the first half of the window is the prompt
+        expected = math.exp(torch.nn.functional.cross_entropy(tiny(ids[None, :-1]).logits[0, 20:], ids[21:]))
+    base, kv8, kv4 = found.values()
+    assert [(record.path, record.tokens) for record in found.values()] == [("sdpa", 19), *[("fused_mqa", 19)] * 2]
+    assert (base.perplexity, kv8.perplexity) == pytest.approx((expected, expected), rel=0.01)
+    assert 0 < 30 * kv8.kl_divergence < kv4.kl_divergence
+
+
+def test_the_divergence_is_of_the_kernels_predictions_from_the_baselines():
+    score = Score()
+    score.add(torch.tensor([[0.25, 0.5, 0.25]]).log(), torch.tensor([1]), torch.tensor([[1.0, 0.0, 0.0]]).log())
+    assert (score.perplexity, score.kl_divergence) == pytest.approx((2, math.log(4)))
+
+
+def test_int8_scores_serve_a_prompt(tiny, tmp_path):
+    _, fused, qk8 = records(tmp_path, text=tmp_path / "text.txt", context=39, kernels=["fused", "fused-qk8"]).values()
+    assert (qk8.path, qk8.precision) == ("fused_mqa_qk8", "qk8") and qk8.kl_divergence > 10 * fused.kl_divergence
 
 
 def test_fa3_runs_with_the_settings_that_the_search_found(tiny, tmp_path, monkeypatch):

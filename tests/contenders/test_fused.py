@@ -45,6 +45,21 @@ def test_int8_scores_err_by_the_rounding_of_q_and_k_alone():
     assert record.kernel_error < 0.001 < record.quant_error < 0.015
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "op: decode, q_len: 2, kv_len: 40, batch: 2, ragged: true, page_size: 16, sinks: true",
+        "op: step, requests: [{kv_len: 20}, {q_len: 3, kv_len: 9}]",
+    ],
+    ids=["decode", "step"],
+)
+def test_a_cache_of_codes_errs_by_its_rounding_alone(keys):
+    records = measured(keys, ["fused-kv8", "fused-kv4"])
+    assert [(each.status, each.precision) for each in records.values()] == [("ok", "int8"), ("ok", "int4")]
+    kv8, kv4 = records.values()
+    assert max(kv8.kernel_error, kv4.kernel_error) < 0.001 < kv8.quant_error < 0.012 < kv4.quant_error < 0.2
+
+
 def test_a_step_runs_in_16_bits_and_with_fp8():
     records = measured("op: step, requests: [{kv_len: 20}, {q_len: 3, kv_len: 9}]", ["fused", "fused-fp8"])
     assert [(each.status, each.precision, each.preparation) for each in records.values()] == [
@@ -53,9 +68,10 @@ def test_a_step_runs_in_16_bits_and_with_fp8():
     ]
 
 
-def test_an_fp8_cache_is_credited_with_its_own_bytes():
-    record = measured("op: decode, kv_len: 64", ["fused-fp8"])["fused-fp8"]
-    assert record.effective_gbps * record.latency_us * 1e3 == pytest.approx(2 * 64 * 32 + 2 * 2 * 32 * 2)
+@pytest.mark.parametrize(("kernel", "token_bytes"), [("fused-fp8", 2 * 32), ("fused-k8v4", 32 + 16 + 4)])
+def test_a_cache_is_credited_with_its_own_bytes(kernel, token_bytes):
+    record = measured("op: decode, kv_len: 64", [kernel])[kernel]
+    assert record.effective_gbps * record.latency_us * 1e3 == pytest.approx(64 * token_bytes + 2 * 2 * 32 * 2)
 
 
 def test_options_reach_the_kernel_and_the_record():
@@ -72,6 +88,8 @@ def test_options_reach_the_kernel_and_the_record():
         ("seq_len: 16", "use: fused, path: hopper", "needs an SM90 GPU"),
         ("seq_len: 16", "use: fused, num_splits: 2", "option of decode"),
         ("op: decode, kv_len: 16", "use: fused-int8", "option of prefill"),
+        ("seq_len: 16", "use: fused-kv8", "format of the cache"),
+        ("op: decode, kv_len: 16, head_dim_v: 16", "use: fused-kv4", "of one width"),
         ("op: backward, kv_len: 16", "use: fused-qk8", "option of prefill"),
     ],
 )

@@ -93,6 +93,16 @@ def test_a_file_gives_the_leading_keys_and_the_queries_at_their_end(load):
     assert torch.equal(inputs.q, tensors["q"][:1, 46:48].half())
 
 
+def test_over_a_cache_a_files_sequences_repeat_and_each_has_the_query_at_its_own_end(load):
+    tensors = captured()
+    inputs = load(tensors, op="decode", q_len=1, batch=5, ragged=True)
+    assert len(set(inputs.lengths)) > 2
+    for b, (_, keys) in enumerate(inputs.lengths):
+        q, k, _ = inputs.sequence(b)
+        assert torch.equal(k[0], tensors["k"][b % 2, :keys].half())
+        assert torch.equal(q[0, 0], tensors["q"][b % 2, keys - 1].half())
+
+
 def test_a_file_needs_no_v_for_a_latent_case(load):
     tensors = {name: x for name, x in captured().items() if name != "v"}
     assert torch.equal(load(tensors, head_dim_v=8, latent=True).v, tensors["k"][:1, :48, :, :8].half())

@@ -75,7 +75,7 @@ def written(tmp_path_factory):
 def test_every_plot_is_written_linked_and_embedded(written):
     folder, markdown, html, _ = written
     names = {"speedup", "latency", "tflops", "bandwidth", "hbm", "sram", "roofline", "trend"}
-    names |= {"error", "error_outliers", "error_parts"}
+    names |= {"error", "error_outliers", "error_parts", "tradeoff"}
     assert {path.stem for path in (folder / "plots").iterdir()} == names
     assert set(re.findall(r"\]\(plots/(\w+)\.png\)", markdown)) == names
     assert all(len(Image.open(path).getcolors()) > 5 for path in (folder / "plots").iterdir())

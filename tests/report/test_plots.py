@@ -4,7 +4,7 @@ from itertools import combinations
 
 import pytest
 
-from fabench.report.plots import canvas, draw_plots
+from fabench.report.plots import canvas, draw_plots, tradeoff
 from tests.verdict.runs import LENGTHS, make_run, timed
 
 
@@ -43,3 +43,17 @@ def test_a_bar_spans_the_interval(panels):
     (upright,) = [line.get_ydata()[:2] for line in curves.lines if line.get_marker() == "_"]
     (across,) = [line.get_xdata()[:2] for line in rows.lines if line.get_marker() == "|"]
     assert list(upright) == list(across) == pytest.approx([1.25 / 1.1, 1.25 / 0.9])
+
+
+def test_speed_against_error_compares_common_cases_and_finds_the_kernels_worth_choosing():
+    kernels = {
+        "fp8": timed(50, precision="fp8", rel_error=0.04),
+        "kv8": timed(49, precision="int8", rel_error=0.01),
+        "kv4": lambda case: timed(case.kv_len / 256, precision="int4", rel_error=0.15),
+        "gappy": lambda case: timed(200, rel_error=0.01) if case.kv_len < LENGTHS[-1] else None,
+    }
+    ((title, marks),) = tradeoff.panels_of(make_run(kernels).records)
+    assert title == "w: 2 cases, over fa3"
+    best = tradeoff.frontier(marks)
+    assert [mark.kernel for mark in best] == ["fa3", "kv8", "kv4"]
+    assert best[-1].spot == pytest.approx((0.15, 100 / 32))

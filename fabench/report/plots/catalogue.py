@@ -14,6 +14,7 @@ from fabench.report.plots.canvas import RC, Sheet, kernel_styles
 from fabench.report.plots.roofline import draw_roofline
 from fabench.report.plots.scales import Scale
 from fabench.report.plots.series import Curves, Series, span_of
+from fabench.report.plots.tradeoff import draw_tradeoff, panels_of
 from fabench.report.run_sections import crosses_baseline, describe_run, speed_footnotes
 from fabench.results import Estimate, Record, Run, average, estimate_of
 from fabench.suite import format_length
@@ -97,7 +98,7 @@ class _Plotter:
         return Plot(name, title, sheet.png())
 
     def errors(self) -> Iterator[Plot]:
-        """Of the workloads with an 8-bit kernel, whose 16-bit kernels give the scale."""
+        """Of the workloads with a kernel of 8 bits or fewer, whose 16-bit kernels give the scale."""
         chosen = {record.case.workload for record in self.records if is_8_bit(record)}
         records = [record for record in self.records if record.case.workload in chosen]
         points = self.series.points(records, "rel_error")
@@ -109,6 +110,12 @@ class _Plotter:
         wide = [record.rel_error for record in records if record.rel_error and not is_8_bit(record)]
         floor = f" The 16-bit kernels' errors are at most {format_figure('rel_error', max(wide))}." if wide else ""
         caption = self.series.names.caption
+        if panels := panels_of(records):
+            title = "CPU times, no speed result. " * (self.run.environment.device == "cpu") + "Speed against error"
+            sheet = self.sheet(title, records)
+            draw_tradeoff(sheet, panels, self.styles)
+            self.footnotes(sheet, records, marked=False)
+            yield Plot("tradeoff", title, sheet.png())
         if by_length or rows:
             title = f"Error against float64{seeds}"
             sheet = self.sheet(title, records)
@@ -127,7 +134,7 @@ class _Plotter:
             for metric, label in (("quant_error", "from quantising the inputs"), ("kernel_error", "from the kernel"))
         ]
         if any(rows for _, rows in parts):
-            title = f"The two parts of the FP8 error{seeds}"
+            title = f"The two parts of the error{seeds}"
             sheet = self.sheet(title, [record for record in records if record.quant_error or record.kernel_error])
             sheet.marks(parts, self.styles)
             sheet.note(caption)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fabench.catalogue import OPS
@@ -18,6 +19,7 @@ from fabench.contenders.fa3 import KNOBS, Fa3
 from fabench.inputs.generate import make_inputs
 from fabench.models.loading import load_tokens
 from fabench.models.running import IMPLEMENTATIONS, Generation, LanguageModel, language_model
+from fabench.models.scoring import Score
 from fabench.refusals import Unsupported
 from fabench.results import Record, spell
 from fabench.runner.protocol import Done
@@ -30,7 +32,7 @@ _TOKENS = 16
 _NOT_FINITE = "the logits hold NaN or infinity"
 # Random weights amplify rounding: on Llama-3-8B's shape, right kernels differ by up to 0.05 in 16 bits and 0.34 in FP8.
 # Logits that have nothing in common differ by 1.41.
-_LOGIT_TOLERANCE = {"fp16": 0.25, "bf16": 0.25, "fp8": 0.75}
+_LOGIT_TOLERANCE = {"fp16": 0.25, "bf16": 0.25, "fp8": 0.75, "qk8": 0.75, "int8": 0.75, "k8v4": 1.0, "int4": 1.0}
 
 
 class ModelRun(CaseRun):
@@ -149,17 +151,25 @@ class ModelRun(CaseRun):
         return {name: figures["settings"][name] for name in KNOBS}
 
     def _read(self, model: LanguageModel, tokens: list[int]) -> None:
-        found = {}
-        for kernel in list(self._figures):
-            with self._observed(model, kernel):
-                found[kernel] = model.perplexity(tokens, self._case.kv_len)
-            if math.isnan(found[kernel]):
-                self._blame(kernel, Wrong(_NOT_FINITE))
-        self._refuse_detours()
-        base = found.get(self._workload.baseline)
-        for kernel, perplexity in found.items():
-            rise = base and 100 * (perplexity / base - 1)
-            self._figures[kernel] |= {"perplexity": perplexity, "perplexity_rise_pct": rise, "tokens": len(tokens) - 1}
+        """In windows that each start afresh. The kernels take turns on each, so that only one's logits are kept."""
+        case, baseline = self._case, self._workload.baseline
+        ids, step = torch.tensor(tokens, device=self._device), case.q_len if case.q_len < case.kv_len else None
+        scores = {kernel: Score() for kernel in sorted(self._figures, key=lambda kernel: kernel != baseline)}
+        for window, targets in zip(ids[:-1].split(case.kv_len), ids[1:].split(case.kv_len), strict=True):
+            right = None
+            for kernel, score in scores.items():
+                with self._observed(model, kernel):
+                    logits = model.predict(window, step)
+                    score.add(logits, targets[len(targets) - len(logits) :], right)
+                if math.isnan(score.loss):
+                    self._blame(kernel, Wrong(_NOT_FINITE))
+                right = logits if kernel == baseline else right
+            self._refuse_detours()
+        for kernel, score in scores.items():
+            self._figures[kernel] |= {"perplexity": score.perplexity, "tokens": score.tokens}
+            if base := scores.get(baseline):
+                rise = 100 * (score.perplexity / base.perplexity - 1)
+                self._figures[kernel] |= {"perplexity_rise_pct": rise, "kl_divergence": score.kl_divergence}
 
 
 def _distance(logits: Tensor, reference: Tensor) -> float:

@@ -114,18 +114,18 @@ class Pattern:
             return None
         return (~self._last_query_sees).sum(1, dtype=torch.int32)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, fp8: bool, **options: Any) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rounding: dict[str, Any], **options: Any) -> Tensor:
         """Of tensors [batch, seq, heads, dim]. Where positions matter, a query that is padding may give 0."""
         if self.end < self.kv_len:
             k, v = k[:, : self.end], v[:, : self.end]
         options |= self.mask
         if self.kept is None and self.groups is None:
-            return bottom_right(q, k, v, fp8, **options)
+            return bottom_right(q, k, v, **rounding, **options)
         if is_decode(q, k, v) and self.is_one_span:
             return fused_mqa_kernel(q, k, v, cache_leftpad=self.leftpad, **options)
         queries, keys, longest = self._packing
         packed = _take(q, queries.rows), _take(k, keys.rows), _take(v, keys.rows)
-        out = attention_varlen(*packed, queries.offsets, keys.offsets, *longest, fp8=fp8, **options)
+        out = attention_varlen(*packed, queries.offsets, keys.offsets, *longest, **(rounding | options))
         if queries.rows is None:
             return out.unflatten(0, q.shape[:2])
         return out.new_zeros(*q.shape[:2], *out.shape[1:]).index_put(queries.rows, out)

@@ -105,9 +105,11 @@ def is_decode(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return q.shape[1] <= MAX_DECODE_TOKENS and not is_tracked(q, k, v)
 
 
-def bottom_right(q: Tensor, k: Tensor, v: Tensor, fp8: bool = False, **mask: Any) -> Tensor:
+def bottom_right(q: Tensor, k: Tensor, v: Tensor, fp8: bool = False, qk_int8: bool = False, **mask: Any) -> Tensor:
     """`attention`, or for a few queries the decode kernel, which splits the keys and stays in 16 bits."""
-    return fused_mqa_kernel(q, k, v, **mask) if is_decode(q, k, v) else attention(q, k, v, fp8=fp8, **mask)
+    if is_decode(q, k, v):
+        return fused_mqa_kernel(q, k, v, **mask)
+    return attention(q, k, v, fp8=fp8, qk_int8=qk_int8, **mask)
 
 
 def top_left(q: Tensor, k: Tensor, v: Tensor, causal: bool, **options: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""`attn_implementation="fused_mqa"` and `"fused_mqa_fp8"`. Importing this module registers them.
+"""`attn_implementation="fused_mqa"`, `"fused_mqa_qk8"` and `"fused_mqa_fp8"`. Importing this module registers them.
 
 A layer's mask is None, with the meaning that it has for transformers' SDPA; or one of `transformers_mask`; or any 4-D
 tensor, which our kernels cannot take; or a 2-D tensor of the keys that are no padding, which is causal.
@@ -23,7 +23,7 @@ from fused_mqa.integrations.transformers_mask import Mask, additive, make_mask, 
 from fused_mqa.integrations.transformers_models import check_at_load, eager_attention, own_arguments
 from fused_mqa.integrations.transformers_stored import Stored
 
-NAMES = ("fused_mqa", "fused_mqa_fp8")
+NAMES = ("fused_mqa", "fused_mqa_qk8", "fused_mqa_fp8")
 _CAUSAL = (-1, 0)
 
 
@@ -38,12 +38,13 @@ def attend(
     is_causal: bool | None = None,
     *,
     fp8: bool = False,
+    qk_int8: bool = False,
     **extras: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, seq, dim] and returns [batch, seq, heads, dim], as transformers wants."""
     if extras.get("block_indices") is not None:
         raise UnsupportedError("this model selects blocks of keys, and makes their mask for 'sdpa' and 'eager' only")
-    source = type(module).__module__
+    source, rounding = type(module).__module__, {"fp8": fp8, "qk_int8": qk_int8}
     # transformers' own layers leave the attribute out only where they are not causal.
     causal = getattr(module, "is_causal", not source.startswith("transformers.")) if is_causal is None else is_causal
     mask = _understood(attention_mask, query, key, extras.get("sliding_window"))
@@ -64,15 +65,15 @@ def attend(
         is_plain = mask is None or (isinstance(mask, Pattern) and mask.is_only_a_window)
         if is_plain and not reason:
             window = mask.window_size if isinstance(mask, Pattern) else _window(causal, extras.get("sliding_window"))
-            return _attend_documents(q, k, v, extras, window_size=window, fp8=fp8, **options), None
+            return _attend_documents(q, k, v, extras, window_size=window, **rounding, **options), None
         mask = _within_documents(_pattern(q, k, causal) if mask is None else mask, q, k, extras)
     if not reason:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if mask is None:
-            return top_left(q, k, v, q.shape[1] > 1 and causal, fp8=fp8, **options), None
+            return top_left(q, k, v, q.shape[1] > 1 and causal, **rounding, **options), None
         if isinstance(mask, Pattern):
             if not (reason := mask.obstacle):
-                return mask.attend(q, k, v, fp8, **options), None
+                return mask.attend(q, k, v, rounding, **options), None
         elif (span := span_of(mask)) is not None and mask.shape == (len(q), 1, 1, k.shape[1]) and is_decode(q, k, v):
             return fused_mqa_kernel(q, k, v, cache_leftpad=span[0], cache_seqlens=span[1], **options), None
         elif torch.compiler.is_compiling():
@@ -142,6 +143,6 @@ def _within_documents(mask: Pattern | Tensor, q: Tensor, k: Tensor, extras: dict
 
 
 for _name in NAMES:
-    AttentionInterface.register(_name, partial(attend, fp8=_name.endswith("fp8")))
+    AttentionInterface.register(_name, partial(attend, fp8=_name.endswith("fp8"), qk_int8=_name.endswith("qk8")))
     AttentionMaskInterface.register(_name, make_mask)
 check_at_load(PreTrainedModel, NAMES)

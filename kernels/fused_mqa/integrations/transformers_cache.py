@@ -1,4 +1,4 @@
-"""A transformers cache that keeps each layer in a `KVCache`: allocated once, and if wanted in FP8."""
+"""A transformers cache that keeps each layer in a `KVCache`: allocated once, and if wanted in fewer bits."""
 
 from typing import Any
 
@@ -9,17 +9,17 @@ from fused_mqa.call.checks import MAX_HEAD_DIM
 from fused_mqa.config import UnsupportedError
 from fused_mqa.integrations.transformers import NAMES
 from fused_mqa.integrations.transformers_stored import Stored
-from fused_mqa.kv_cache import KVCache
+from fused_mqa.kv_cache import KVCache, format_of
 
 
 class _Layer(CacheLayerMixin):
     is_croppable = True
 
-    def __init__(self, config: Any, max_len: int, fp8: bool, window: int | None) -> None:
+    def __init__(self, config: Any, max_len: int, format: str | None, window: int | None) -> None:
         super().__init__()
         del self.keys, self.values
         self.is_sliding, self._window = window is not None, window
-        self._config, self._max_len, self._fp8 = config, max_len, fp8
+        self._config, self._max_len, self._format = config, max_len, format
         self._length = 0
         self.cache: KVCache | None = None
 
@@ -31,13 +31,15 @@ class _Layer(CacheLayerMixin):
                 f" caches widths of {dim} and {value_states.shape[-1]}: use the default cache"
             )
         self.dtype, self.device = key_states.dtype, key_states.device
-        self.cache = KVCache(batch, self._max_len, heads, dim, dtype=self.dtype, device=self.device, fp8=self._fp8)
+        self.cache = KVCache(
+            batch, self._max_len, heads, dim, dtype=self.dtype, device=self.device, format=self._format
+        )
         self.is_initialized = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self._fp8 and (name := self._config._attn_implementation) not in NAMES:
+        if self._format and (name := self._config._attn_implementation) not in NAMES:
             raise UnsupportedError(
-                f"an FP8 FusedCache needs attn_implementation='fused_mqa', and the model has {name!r}"
+                f"a FusedCache in {self._format} needs attn_implementation='fused_mqa', and the model has {name!r}"
             )
         if self.cache is None:
             self.lazy_initialization(key_states, value_states)
@@ -82,7 +84,7 @@ class _Layer(CacheLayerMixin):
 
     def _held(self, start: int, is_values: bool) -> Tensor:
         assert self.cache is not None
-        if self._fp8:
+        if self._format:
             return Stored.of(self.cache, start, self._length, is_values)
         return (self.cache.v if is_values else self.cache.k)[:, start : self._length].transpose(1, 2)
 
@@ -95,12 +97,12 @@ class _Layer(CacheLayerMixin):
 class FusedCache(Cache):
     """Room for `max_len` tokens of each sequence, padding included, in the model that `config` belongs to.
 
-    With `fp8` a prompt attends to its own 16-bit keys and values, and later tokens to the rounded ones. Layers
-    without attention, such as recurrent ones, keep their state as in transformers' default cache.
+    With a `format` of `KVCache`, or `fp8`, a prompt attends to its own 16-bit keys and values, and later tokens to the
+    rounded ones. Layers without attention, such as recurrent ones, keep their state as in transformers' default cache.
     """
 
-    def __init__(self, config: Any, max_len: int, *, fp8: bool = False) -> None:
-        config = config.get_text_config(decoder=True)
+    def __init__(self, config: Any, max_len: int, format: str | None = None, *, fp8: bool = False) -> None:
+        config, format = config.get_text_config(decoder=True), format_of(format, fp8)
         if not hasattr(config, "num_attention_heads"):
             raise UnsupportedError(
                 f"{config.model_type} models have no attention heads whose keys a FusedCache could hold"
@@ -108,7 +110,7 @@ class FusedCache(Cache):
         layers = DynamicCache(config=config).layers
         for index, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                layers[index] = _Layer(config, max_len, fp8, getattr(layer, "sliding_window", None))
+                layers[index] = _Layer(config, max_len, format, getattr(layer, "sliding_window", None))
             elif isinstance(layer, CacheLayerMixin):
                 raise UnsupportedError(
                     f"layer {index} of this model caches more than keys and values, in a {type(layer).__name__}, and a"

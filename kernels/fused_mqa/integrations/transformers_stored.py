@@ -1,4 +1,4 @@
-"""The keys or the values of an FP8 `FusedCache`, as a model holds them between the cache and its attention."""
+"""The keys or the values of a `FusedCache` in a format, as a model holds them between the cache and its attention."""
 
 from typing import Any
 
@@ -21,21 +21,21 @@ class Stored(Deferred):
 
     @classmethod
     def of(cls, cache: KVCache, start: int, end: int, is_values: bool) -> "Stored":
-        batch, _, heads, dim = cache.k.shape
-        stored = cls.shaped((batch, heads, end - start, dim), cache.dtype, cache.device)
+        batch, _, heads, _ = cache.k.shape
+        stored = cls.shaped((batch, heads, end - start, cache.head_dim), cache.dtype, cache.device)
         stored.cache, stored.start, stored.is_values = cache, start, is_values
         return stored
 
     def compute(self) -> Tensor:
         warn_once(
-            "an FP8 FusedCache is widened to 16 bits in every step, which is slow: the model changes its keys or values"
-            " after the cache, or its mask is more than causal with padding on the left"
+            f"a FusedCache in {self.cache.format} is widened to 16 bits in every step, which is slow: the model changes"
+            " its keys or values after the cache, or its mask is more than causal with padding on the left"
         )
         rows = [self.cache.read(index)[self.is_values][self.start :][: self.shape[2]] for index in range(len(self))]
         return torch.stack(rows).transpose(1, 2).to(self.dtype)
 
     def attend(self, q: Tensor, values: Any, mask: Any, causal: bool, options: dict[str, Any]) -> Tensor | None:
-        """On the 8 bits themselves. None unless these keys and `values` are just as the cache gave them."""
+        """On the cache as it is. None unless these keys and `values` are just as the cache gave them."""
         is_pair = isinstance(values, Stored) and values.cache is self.cache and values.is_values and not self.is_values
         if not (is_pair and self.is_intact and values.is_intact and q.dtype == self.dtype):
             return None

@@ -95,22 +95,23 @@ def test_generate_with_a_static_cache(compiled, build, batch):
 
 
 @pytest.mark.parametrize(
-    ("name", "fp8_cache", "padding", "least", "most"),
+    ("name", "format", "padding", "least", "most"),
     [
-        ("fused_mqa", False, "left", 0, 0.01),
-        ("sdpa", False, "none", 0, 0.01),
-        ("fused_mqa", True, "left", 0.01, 0.2),
-        ("fused_mqa", True, "gap", 0.01, 0.2),
-        ("fused_mqa_fp8", False, "left", 0.01, 0.3),
+        ("fused_mqa", None, "left", 0, 0.01),
+        ("sdpa", None, "none", 0, 0.01),
+        ("fused_mqa", "fp8", "left", 0.01, 0.2),
+        ("fused_mqa", "fp8", "gap", 0.01, 0.2),
+        ("fused_mqa", "k8v4", "left", 0.03, 0.3),
+        ("fused_mqa_fp8", None, "left", 0.01, 0.3),
     ],
 )
-def test_generate_with_a_fused_cache_and_in_fp8(name, fp8_cache, padding, least, most, build, batch):
+def test_generate_with_a_fused_cache_and_in_fp8(name, format, padding, least, most, build, batch):
     model = build(name)
-    cache = FusedCache(model.config, 32, fp8=fp8_cache)
+    cache = FusedCache(model.config, 32, format=format)
     with fallbacks() as reasons:
         error = rel_error(scores(model, batch(padding), past_key_values=cache), scores(build("eager"), batch(padding)))
     assert least <= error < most and len(reasons) == (padding == "gap")
-    assert cache.nbytes == 2 * 2 * 32 * (2 * 32 + 4 if fp8_cache else 4 * 32)
+    assert cache.nbytes == 2 * 2 * 32 * {None: 4 * 32, "fp8": 2 * 32 + 4, "k8v4": 32 + 16 + 4}[format]
 
 
 def test_an_fp8_cache_refuses_another_attention(build, batch):

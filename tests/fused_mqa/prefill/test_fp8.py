@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fused_mqa import attention, choose_precision, round_trip
+from fused_mqa import KVCache, attention, choose_precision, round_trip
 from fused_mqa.formats import rotation
 from tests.fused_mqa.prefill.cases import PATHS, Case, config_for, exact_attention, rel_error, run_and_check, spike
 
@@ -151,7 +151,7 @@ def test_the_operator_keeps_the_values_in_16_bits(device):
 def test_choose_precision_takes_the_fastest_setting_within_the_tolerance(device):
     q, k, v = Case(32, 200, edit=lambda q, k, v: q.mul_(3)).tensors(device)
     strict = choose_precision(q, k, v, tolerance=1e-4, causal=True)
-    fp8, _, int8, _ = strict.errors.values()
+    fp8, _, int8, scores, _ = strict.errors.values()
     assert (strict.options, strict.meets_tolerance) == ({"fp8": False}, False)
     assert "Even fp16's rounding" in strict.reason
 
@@ -161,6 +161,18 @@ def test_choose_precision_takes_the_fastest_setting_within_the_tolerance(device)
     assert "Over the tolerance: FP8" in between.reason
     out = attention(q, k, v, causal=True, **between.options)
     assert rel_error(out, exact_attention(q, k, v, causal=True)) == pytest.approx(between.error)
+    finer = choose_precision(q, k, v, tolerance=scores, causal=True)
+    assert scores < int8 / 2 and finer.options == {"fp8": False, "qk_int8": True, "iterations": 1, "seed": 42}
+
+
+def test_choose_precision_takes_the_smallest_cache_within_the_tolerance(device):
+    q, k, v = Case(4, 40).tensors(device)
+    choice = choose_precision(q, k, v, tolerance=0.02, causal=True, cache=True)
+    int4, k8v4, int8 = choice.errors.values()
+    assert int4 > k8v4 > 0.02 > int8 and choice.options == {"format": "int8", "seed": 42}
+    cache = KVCache(*k.shape, dtype=k.dtype, device=device, **choice.options)
+    error = rel_error(cache.attend(q, k, v, causal=True), exact_attention(q, k, v, causal=True))
+    assert error == pytest.approx(choice.error)
 
 
 @pytest.mark.parametrize("options", [{"tolerance": 0}, {"tolerance": 0.1, "rows": 0}, {"tolerance": 0.1, "fp8": True}])
