@@ -29,6 +29,7 @@ _HEAD_DIMS = (64, 96, 128, 256)
 _FULL_HEAD_DIMS = (*_HEAD_DIMS, 8, 32, 72, 136)
 _NARROW_VALUES = ((128, 64), (192, 128))  # the widths of K and V
 _FULL_NARROW_VALUES = (*_NARROW_VALUES, (72, 24), (256, 128), (192, 160))
+_LATENT: dict[str, Any] = {"latent": True, "head_dim": 576, "head_dim_v": 512, "kv_heads": 1, "page_size": 64}
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ def first_calls(op: str, dtypes: Sequence[Dtype], head_dims: Sequence[int]) -> l
     lengths = (Lengths(OPS[op].usual_q_len(128), 128),)
     forms = product((True, False), head_dims, ((4, 2), (4, 1), (2, 2)), dtypes)
     firsts = [EdgeCase(op, dtype, *heads, dim, causal, lengths=lengths) for causal, dim, heads, dtype in forms]
+    if OPS[op].cached and list(head_dims) == [_LATENT["head_dim"]]:  # no model has such a head but a latent one
+        return [replace(case, **_LATENT) for case in firsts if case.kv_heads == 1]
     if not OPS[op].mixed:
         return firsts
     return [replace(case, page_size=size) for size in (STEP_PAGE_SIZE, 256) for case in firsts]
@@ -111,9 +114,11 @@ def edge_cases(
     families += [maker.sinks(), maker.chunks(), maker.caches() if maker.cached else maker.packed(), maker.long(on_gpu)]
     families += [maker.steps(on_gpu)] if maker.mixed else []
     families += [maker.narrow_values()] if other_widths else []
+    families += [maker.latents(on_gpu)] if other_widths and maker.cached else []
     kinds = defaultdict(list)
     for case in dict.fromkeys(chain(*families)):
-        kinds[case.kind].append(case)
+        if not (case.latent and case.kv_layout == "interleaved"):
+            kinds[case.kind].append(case)
     ordered = (sorted(cases, key=lambda case: case.size) for cases in kinds.values())
     return [case for cases in ordered for case in cases[:: max(1, len(cases) // _THIN) if thin else 1]]
 
@@ -159,6 +164,18 @@ class _Maker:
             keys: dict[str, Any] = {"head_dim": head_dim, "head_dim_v": head_dim_v}
             yield from self._cases("narrow values", [33, _MIX if self.mixed else [256, 70]], ["normal"], **keys)
             yield from self._cases("narrow values", [self._chunk(130)], ["any-key"], layout="sliced", **keys)
+
+    def latents(self, on_gpu: bool) -> Iterator[EdgeCase]:
+        keys = _LATENT | {"heads": 16}
+        ragged: list[Any] = _MIX if self.mixed else [(2, 130), (2, 64), (2, 2)]
+        yield from self._cases("latent", [33, ragged], ["normal", "right-edge"], **keys)
+        yield from self._cases("latent", [ragged], ["normal"], spare_slots=70, layout="nan-in-unused-slots", **keys)
+        yield from self._cases("latent", [ragged], ["any-key"], manner="lse", **keys)
+        yield from self._cases("latent", [ragged], ["normal"], sinks=True, **keys | {"page_size": 16})
+        yield from self._cases("latent", [[70, 9]], ["any-key"], **keys | {"head_dim": 512, "head_dim_v": None})
+        if on_gpu:
+            yield from self._cases("latent", [[5000, 17, 700]], ["any-key"], manner="graph", **keys)
+            yield from self._cases("latent", [[(4, 3000), (4, 129)]], ["right-edge"], **keys | {"heads": 128})
 
     def masks(self) -> Iterator[EdgeCase]:
         without_keys = [(2, 1), (5, 2)] if self.cached else [(2, 1), (70, 3), (256, 128), (300, 70)]

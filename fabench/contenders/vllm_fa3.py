@@ -27,16 +27,18 @@ _PACKAGE = "fabench_vllm_flash_attn"
 _RENAMED = {"cache_seqlens": "seqused_k", "page_table": "block_table", "sinks": "s_aux"}
 
 
+def vllm_folders() -> list[Path]:
+    vllm = importlib.util.find_spec("vllm")
+    if vllm is None or not vllm.submodule_search_locations:
+        raise Unavailable(f"vLLM is not installed. {INSTALL}")
+    return [Path(each) for each in vllm.submodule_search_locations]
+
+
 def import_vllm_fa3() -> ModuleType:
     """Loads just the folder that holds it. Importing `vllm` would patch PyTorch's compiler under the other kernels."""
     if _PACKAGE not in sys.modules:
-        vllm = importlib.util.find_spec("vllm")
-        if vllm is None or not vllm.submodule_search_locations:
-            raise Unavailable(f"vLLM is not installed. {INSTALL}")
         spec = ModuleSpec(_PACKAGE, None, is_package=True)
-        spec.submodule_search_locations = [
-            str(Path(each, "vllm_flash_attn")) for each in vllm.submodule_search_locations
-        ]
+        spec.submodule_search_locations = [str(folder / "vllm_flash_attn") for folder in vllm_folders()]
         sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
     try:
         interface = importlib.import_module(f"{_PACKAGE}.flash_attn_interface")
@@ -68,16 +70,14 @@ class VllmFa3(Fa3Build):
         return self._varlen_candidates(case)
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
-        attend, q = self._function(operands, settings), operands.q
-        if q.ndim == 3:
-            return partial(attend, q, operands.k, operands.v)
-        return lambda: attend(q.flatten(0, 1), operands.k, operands.v).view(operands.out_shape)
+        attend = self._call(operands, settings)
+        return attend if operands.q.ndim == 3 else lambda: attend().view(operands.out_shape)
 
     def bind_with_lse(self, operands: Inputs, settings: Settings) -> Call:
-        attend, q = self._function(operands, settings), operands.q
+        attend, q = self._call(operands, settings), operands.q
 
         def call() -> tuple[Tensor, Tensor]:
-            out, lse = attend(q.flatten(0, -3), operands.k, operands.v, return_softmax_lse=True)
+            out, lse = attend(return_softmax_lse=True)
             return out.view(operands.out_shape), lse.T.unflatten(0, q.shape[:-2]).mT
 
         return call
@@ -85,11 +85,24 @@ class VllmFa3(Fa3Build):
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return "vllm-fa3", spell(settings)
 
-    def _function(self, operands: Inputs, settings: Settings) -> Callable[..., Any]:
+    def _call(self, operands: Inputs, settings: Settings) -> Callable[..., Any]:
         keywords = self._keywords(operands) | {"num_splits": settings["num_splits"], "fa_version": 3}
         if plan := self.planner(operands, settings):
             keywords["scheduler_metadata"] = plan()
-        return partial(self._fa3.flash_attn_varlen_func, **keywords)
+        (q, k, v), case = operands.qkv, operands.case
+        if start := _first_column(case):
+            keywords.setdefault("softmax_scale", case.head_dim**-0.5)
+            k = k[..., start:]
+
+        def attend(**more: bool) -> Any:
+            rows = q if q.ndim == 3 else q.flatten(0, 1)  # a copy, if q's strides allow no view
+            if start:
+                return self._fa3.flash_attn_varlen_func(
+                    rows[..., start:], k, v, q_v=rows[..., :start], **keywords, **more
+                )
+            return self._fa3.flash_attn_varlen_func(rows, k, v, **keywords, **more)
+
+        return attend
 
     def _keywords(self, operands: Inputs) -> dict[str, Any]:
         """A dense batch becomes packed queries over a full cache."""
@@ -110,7 +123,7 @@ class VllmFa3(Fa3Build):
         case, keywords = operands.case, self._keywords(operands)
         return partial(
             self._fa3.get_scheduler_metadata,
-            *(case.batch, case.q_len, case.kv_len, case.heads, case.kv_heads, case.head_dim),
+            *(case.batch, case.q_len, case.kv_len, case.heads, case.kv_heads, case.head_dim - _first_column(case)),
             cache_seqlens=keywords["seqused_k"],
             qkv_dtype=operands.q.dtype,
             headdim_v=case.v_dim,
@@ -121,6 +134,11 @@ class VllmFa3(Fa3Build):
             has_softcap=case.softcap > 0,
             num_splits=settings["num_splits"],
         )
+
+
+def _first_column(case: Case) -> int:
+    """Of those that FA3 gets as q and k. As in vLLM's MLA back end, a latent's columns go to it as `q_v` and v."""
+    return case.v_dim if case.latent and case.v_dim in (256, 512) and 0 < case.head_dim - case.v_dim <= 64 else 0
 
 
 class VllmFa3Fp8(InE4m3, VllmFa3): ...

@@ -147,13 +147,13 @@ class Case(Frozen):
 
     @property
     def bound(self) -> Bound | None:
-        """What limits a good kernel. In a step that depends on the mix."""
-        if not self.operation.mixed:
+        """What limits a good kernel. In a step that depends on the mix, and over a latent cache on the heads."""
+        if not (self.operation.mixed or (self.latent and self.operation.cached)):
             return self.operation.bound
         groups = self.requests or [Requests(self.q_len, self.kv_len)]
         pairs = sum(number * q_len * (kv_len - (q_len - 1) / 2) for q_len, kv_len, number in groups)
         rows = self.heads // self.kv_heads * pairs / sum(number * kv_len for _, kv_len, number in groups)
-        return "compute" if rows > _COMPUTE_BOUND_ROWS else "memory"
+        return "compute" if rows * (2 if self.latent else 1) > _COMPUTE_BOUND_ROWS else "memory"
 
     @property
     def seq_len(self) -> int:

@@ -28,7 +28,14 @@ PAIRS = [
     for kernel in ("fused", "fused-fp8")
     if ON_GPU or not kind.startswith("step") or kind.removeprefix("step-") in STEP_KINDS[: 1 if "8" in kernel else None]
 ]
-NOT_IN_FP8 = ("backward", "decode-large values", "decode-interleaved cache", "decode-e4m3 cache")
+NOT_IN_FP8 = (
+    "backward",
+    "decode-large values",
+    "decode-interleaved cache",
+    "decode-e4m3 cache",
+    "decode-latent",
+    "step-latent",
+)
 
 
 @pytest.mark.parametrize(("kind", "kernel"), PAIRS)

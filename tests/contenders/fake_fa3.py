@@ -58,7 +58,7 @@ def get_scheduler_metadata(
 
 def vllm_varlen_func(
     q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None, block_table=None,
-    scheduler_metadata=None, num_splits=0, fa_version=2, s_aux=None, **keywords,
+    scheduler_metadata=None, num_splits=0, fa_version=2, s_aux=None, q_v=None, **keywords,
 ):  # fmt: skip
     assert fa_version == 3 and q.ndim == 3 and (cu_seqlens_k is None) != (seqused_k is None)
     assert keywords.keys() <= {
@@ -76,6 +76,13 @@ def vllm_varlen_func(
         return flash_attn_varlen_func(q, k, v, cu_seqlens_k=cu_seqlens_k, **keywords)
     assert block_table is not None or k.shape[1] == max_seqlen_k
     cache = {"cache_seqlens": seqused_k, "page_table": block_table, "scheduler_metadata": scheduler_metadata}
+    if q_v is not None:
+        assert q.shape[-1] <= 64 and q_v.shape == (*q.shape[:-1], v.shape[-1])
+        keywords.setdefault("softmax_scale", q.shape[-1] ** -0.5)  # vLLM's default does not count q_v
+        if scheduler_metadata is not None:
+            assert scheduler_metadata[5] == q.shape[-1]
+            cache["scheduler_metadata"] = None
+        q, k = torch.cat([q, q_v], -1), torch.cat([k, v], -1)
     return flash_attn_with_kvcache(q, k, v, **cache, **keywords)
 
 

@@ -16,6 +16,8 @@ def tiled(q, k, v, causal, window_size=(-1, -1), softcap=0.0, softmax_scale=None
     options |= {"sinks": layout.pop("sinks", None), "chunk": layout.pop("attention_chunk", 0)}
     if bug == "takes_k_and_v_for_two_tensors" and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
         v = k
+    if bug == "scores_of_the_latent_alone" and k.data_ptr() == v.data_ptr():
+        q = q * (torch.arange(q.shape[-1], device=q.device) < v.shape[-1])
     if bug == "ignores_strides":
         q, k, v = (x.as_strided(x.shape, torch.empty(x.shape).stride()) for x in (q, k, v))
     results = [_sequence(*each, **options) for each in _sequences(q, k, v, bug, **layout)]

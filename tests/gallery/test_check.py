@@ -38,6 +38,7 @@ MISTAKES = {
     "ignores_the_scale": "prefill/softmax-scale",
     "scale_of_width_128": "prefill/widths",
     "scale_of_the_values_width": "prefill/narrow-values",
+    "scores_of_the_latent_alone": "decode/latent",
     "bf16_through_fp16": "prefill/large-values",
     "sums_in_16_bits": "decode/large-values",
     "secretly_fp8": "prefill/batches",

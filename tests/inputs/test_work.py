@@ -50,3 +50,8 @@ def test_ragged_lengths_are_seeded_and_reach_the_full_length():
     assert lengths == sequence_lengths(case) != sequence_lengths(case.model_copy(update={"input_seed": 1}))
     assert max(lengths) == (4, 800)
     assert 100 <= min(lengths).kv < 400
+
+
+def test_compute_bounds_latent_decode_from_128_heads():
+    cases = (small_case(op="decode", latent=True, kv_heads=1, heads=heads, seq_len=4096) for heads in (64, 128))
+    assert [case.bound for case in cases] == ["memory", "compute"]

@@ -1,0 +1,62 @@
+"""DeepSeek's FlashMLA as vLLM builds it, through the operator behind `flash_mla_with_kvcache`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fabench.contenders.base import Contender, Settings
+from fabench.contenders.vllm_fa3 import INSTALL, vllm_folders
+from fabench.inputs.layout import Inputs
+from fabench.measure.replay import Call
+from fabench.refusals import Unavailable, Unsupported
+from fabench.suite import KernelSpec
+
+_WIDTHS, _PAGE_SIZE = ((576, 512), (512, 512)), 64
+
+
+def load_flashmla(device: torch.device) -> Callable[..., Any]:
+    """Loads just its library. Its Python interface imports vLLM, which would patch PyTorch's compiler."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
+        raise Unavailable("FlashMLA's dense decode needs a Hopper GPU.")
+    libraries = [library for folder in vllm_folders() for library in folder.glob("_flashmla_C*.so")]
+    if not libraries:
+        raise Unavailable(f"this vLLM was built without FlashMLA. {INSTALL}")
+    try:
+        torch.ops.load_library(str(libraries[0]))
+        return torch.ops._flashmla_C.dense_decode_fwd
+    except (OSError, AttributeError) as error:
+        raise Unavailable(f"this vLLM has no FlashMLA that loads: {error}. {INSTALL}") from None
+
+
+class FlashMla(Contender):
+    def __init__(self, spec: KernelSpec, device: torch.device) -> None:
+        super().__init__(spec, device)
+        self._decode = load_flashmla(device)
+
+    def prepare(self, inputs: Inputs) -> Inputs:
+        case = inputs.case
+        if case.op != "decode" or not case.latent or (case.head_dim, case.v_dim) not in _WIDTHS:
+            raise Unsupported("FlashMLA takes only decode over a latent cache of 576 or 512 columns, with a V of 512")
+        if case.page_size != _PAGE_SIZE:
+            raise Unsupported(f"FlashMLA takes only pages of {_PAGE_SIZE}")
+        if case.window is not None or case.softcap or case.sinks or case.attention_chunk or case.kv_dtype:
+            raise Unsupported("FlashMLA's dense decode has no window, softcap, sinks, attention_chunk or e4m3 cache")
+        return inputs
+
+    def bind(self, operands: Inputs, settings: Settings) -> Call:
+        call = self.bind_with_lse(operands, settings)
+        return lambda: call()[0]
+
+    def bind_with_lse(self, operands: Inputs, settings: Settings) -> Call:
+        """A call without a schedule makes one. vLLM keeps that for a step's other layers, which are what is timed."""
+        case, layout = operands.case, operands.layout
+        scale = case.head_dim**-0.5 if operands.softmax_scale is None else operands.softmax_scale
+        cache = operands.k, case.v_dim, layout["cache_seqlens"], layout["page_table"]
+        decode = functools.partial(self._decode, operands.q, *cache, scale, case.causal)
+        _, _, schedule, splits = decode(None, None, None)
+        return lambda: tuple(decode(schedule, splits, None)[:2])
+
+    def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
+        return "flashmla", ""
