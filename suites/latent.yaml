@@ -7,8 +7,6 @@ requires: sm90
 baseline: flashmla
 budget_s: 1.5
 defaults: {dtype: bf16, causal: true}
-kernels:
-  fused-pingpong: {use: fused, pingpong: true}
 workloads:
   - name: decode
     op: decode
@@ -22,7 +20,7 @@ workloads:
       - {batch: 128, q_len: 2, heads: 128, kv_len: [4K, 16K]}
       - {batch: 132, q_len: 4, heads: 128, kv_len: 8K}
       - {batch: [1, 16, 128], heads: [16, 128], kv_len: 16K, ragged: true}
-    kernels: [fused, fused-pingpong, vllm-fa3]
+    kernels: [fused, vllm-fa3]
     gates:
       - {kernel: fused, metric: speedup, min: 1.03, over: geomean}
       - {kernel: fused, metric: speedup, min: 0.97}

@@ -3,16 +3,19 @@
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any
 
 import triton
-from triton.runtime import driver
+import triton.language as tl
+from triton.runtime import driver, jit
 
 RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # The C library's `getenv`. `os.environ.get` takes twenty times as long to find nothing.
 getenv: Callable[[str], str | None] = triton.knobs.getenv
 
-_knobs = triton.knobs.runtime
+_knobs, _serialise = triton.knobs.runtime, jit.serialize_specialization_data
+_digests: dict[Callable[..., Any], str] = {}
 
 
 def can_relaunch(function: Any) -> bool:
@@ -24,6 +27,39 @@ def specialised(function: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """Picks the run-time arguments that may change what Triton compiles."""
     places = [i for i, param in enumerate(function.params) if not (param.do_not_specialize or param.is_constexpr)]
     return operator.itemgetter(*places) if len(places) > 1 else lambda args: tuple(args[i] for i in places)
+
+
+def pin_key(function: Any) -> None:
+    """Gives a kernel one key in Triton's cache. Under 3.6 that depends on which kernels the process has run before."""
+    if RELEASE == (3, 6) and isinstance(function, triton.JITFunction) and function.cache_key:
+        function.hash = _digest(function)
+
+
+class _Callees(jit.DependenciesFinder):
+    def _update_hash(self, func: Any) -> None:
+        self.hasher.update(_digest(func).encode())
+
+
+def _digest(function: Any) -> str:
+    """Of its source, its place, its global constants, and the same of all that it calls."""
+    if (known := _digests.get(function.fn)) is None:
+        found = _Callees(function.__name__, function.get_capture_scope(), {}, function.src)
+        found.visit(function.parse())
+        used = [(name, x) for (name, _), (x, _) in found.used_global_vals.items() if type(x) is tl.constexpr]
+        found.hasher.update(repr((function.starting_line_number, used)).encode())
+        known = _digests[function.fn] = found.ret
+    return known
+
+
+def allow_compile_hooks() -> None:
+    """Triton gives such a hook, like vLLM's, a kernel's constants as JSON, and would fail on a dataclass."""
+    if (_knobs.jit_cache_hook or _knobs.jit_post_compile_hook) and jit.serialize_specialization_data is _serialise:
+        jit.serialize_specialization_data = _serialise_dataclasses
+
+
+def _serialise_dataclasses(name: str, signature: Any, constants: dict[Any, Any], *others: Any) -> str:
+    plain = {place: repr(x) if is_dataclass(getattr(x, "value", x)) else x for place, x in constants.items()}
+    return _serialise(name, signature, plain, *others)
 
 
 def current_device() -> int:

@@ -21,6 +21,7 @@ class Kernel:
     """A function with its trailing constants and its options, and all the code that has been compiled for them."""
 
     def __init__(self, function: Any, *constants: Any, **options: Any) -> None:
+        compat.pin_key(function)
         # Triton fuses multiplies with adds unless told otherwise, but announces that it will stop.
         self.function, self.constants, self.options = function, constants, {"enable_fp_fusion": True, **options}
         self.specialised = compat.specialised(function) if compat.can_relaunch(function) else None
@@ -45,6 +46,7 @@ class Launch:
             key = kernel.specialised and tuple(_describe(kernel.specialised(args), [compat.current_device()]))
             compiled = self._compiled = kernel.compiled.get(key)
             if compiled is None:
+                compat.allow_compile_hooks()
                 dispatched = kernel.function[grid](*args, *kernel.constants, **kernel.options)
                 if key:
                     self._compiled = kernel.compiled[key] = compat.Compiled(dispatched, compat.current_device())

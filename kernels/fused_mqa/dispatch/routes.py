@@ -32,6 +32,8 @@ from fused_mqa.prefill.hopper.tiling import LEAST_PIECE, Tiles
 
 # Rows are tokens x the heads of a group. Decode takes so many when it is alone, and when it runs beside prefill.
 _DECODE_ROWS, _MIXED_DECODE_ROWS = 32, 16
+# The same for single tokens, unless the call is too short to pay for prefill's list of work.
+_SINGLE_TOKEN_ROWS = 64
 # Without the Hopper kernel's splits, decode is the better one up to here.
 MAX_DECODE_TOKENS = 16
 _PREFILL_TILE_ROWS = 128
@@ -67,7 +69,7 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
         return _over_codes(problem, wanted, gpu, hopper)
     if _is_plain_prefill(problem, gpu):
         return Route(in_place=prefill.configure(problem, wanted, gpu, hopper))
-    if _suits_prefill(problem, hopper):
+    if _suits_prefill(problem, gpu, hopper):
         try:
             return _with_prefill(problem, wanted, gpu, hopper)
         except UnsupportedError:
@@ -109,7 +111,7 @@ def _is_plain_prefill(problem: Problem, gpu: Limits) -> bool:
     return not (few_rows and tiling.visible_keys(problem, q_len) >= _KEYS_WORTH_SPLITTING)
 
 
-def _suits_prefill(problem: Problem, hopper: bool) -> bool:
+def _suits_prefill(problem: Problem, gpu: Limits, hopper: bool) -> bool:
     tokens, options = problem.max_q, problem.options
     if options.fp8 and tokens >= staging.LEAST_TOKENS:
         if not _is_readable(problem):
@@ -122,7 +124,10 @@ def _suits_prefill(problem: Problem, hopper: bool) -> bool:
     if not problem.packs_q and (options.num_splits > 1 or options.sm_margin > 0):
         return False
     if hopper and _suits_tma(problem):
-        return tokens > 1 and tokens * problem.group > _DECODE_ROWS
+        if tokens > 1:
+            return tokens * problem.group > _DECODE_ROWS
+        keys_per_sm = problem.sequences * problem.kv_heads * tiling.visible_keys(problem, 1) / gpu.sms
+        return problem.group > _SINGLE_TOKEN_ROWS and keys_per_sm > _SHORT_KEYS
     return tokens >= staging.LEAST_TOKENS
 
 

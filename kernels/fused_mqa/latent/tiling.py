@@ -115,7 +115,7 @@ def _columns(problem: Problem) -> _Columns:
 
 def _hopper(wanted: KernelConfig) -> KernelConfig:
     tiles = ROWS.value, KEYS.value, STAGES.value
-    return KernelConfig(*tiles, num_warpgroups=3, pingpong=bool(wanted.pingpong), pack_gqa=True, path="hopper")
+    return KernelConfig(*tiles, num_warpgroups=3, pingpong=wanted.pingpong is not False, pack_gqa=True, path="hopper")
 
 
 def _hopper_lacks(problem: Problem, columns: _Columns) -> str | None:

@@ -127,7 +127,7 @@ def test_many_blocks_match_float64(name, path, deterministic, device):
 @every_way
 def test_sinks_get_their_gradient(path, deterministic, device, draw, ints):
     *qkv, d_out = draw(4, 1, 90, 4, 64)
-    d_lse, cu, sinks = draw(1, 4, 90).float(), ints([0, 80]), SINKS.to(device).requires_grad_()
+    d_lse, cu, sinks = draw(1, 4, 90).float(), ints([0, 80]), SINKS.to(device, copy=True).requires_grad_()
     options = {"causal": True, "return_softmax_lse": True}
     leaves, config = [x.requires_grad_() for x in map(torch.clone, qkv)], KernelConfig(path=path)
     packed = *(x[0] for x in leaves), cu, cu, 80, 80

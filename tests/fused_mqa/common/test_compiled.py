@@ -1,5 +1,8 @@
 """A launch that skips Triton's dispatch must be the launch that Triton would have made. `offline` checks each one."""
 
+import os
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -92,6 +95,33 @@ def test_a_kept_plan_launches_what_a_fresh_one_would_at_any_length(name):
     kept, fresh = (in_compiler(at_many_lengths, name, keeps_plans) for keeps_plans in (True, False))
     assert len(kept) >= 10 and kept == fresh
     assert len({launch.arguments for launch in kept}) >= 4
+
+
+def under_a_compile_hook():
+    hook = mock.Mock(return_value=None)
+    with as_gpu(), mock.patch.multiple(triton.knobs.runtime, jit_post_compile_hook=hook):
+        q = torch.empty(9, 4, 64, dtype=torch.bfloat16)
+        k, cu = q.new_empty(9, 16, 1, 64), torch.empty(3, dtype=torch.int32)
+        for tokens in (1, 9):
+            fused_mqa_kernel(q, k, k, cu_seqlens_q=cu, max_seqlen_q=tokens, page_table=cu.new_empty(2, 64))
+    assert {"attend_kernel", "prefill_kernel"} <= {call.kwargs["fn"].name for call in hook.call_args_list}
+
+
+def test_a_compile_hook_such_as_vllms_is_told_of_our_kernels():
+    assert in_compiler(under_a_compile_hook)
+
+
+def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_ran_before():
+    code = """
+import sys
+from fused_mqa.common.launcher import kernel
+from fused_mqa.latent import launch
+print(sorted((name, kernel(getattr(launch, name)).function.cache_key) for name in sys.argv[1:]))"""
+    names, environment = ["latent_kernel", "merge_kernel", "portable_kernel"], os.environ | {"TRITON_INTERPRET": "0"}
+    one, other = (
+        subprocess.check_output([sys.executable, "-c", code, *x], env=environment) for x in (names, names[::-1])
+    )
+    assert one == other
 
 
 def test_each_thread_binds_the_context_once():

@@ -10,6 +10,7 @@ import torch
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
 from fused_mqa.common.devices import Limits
+from fused_mqa.common.integers import cdiv
 from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
 from fused_mqa.formats import codes
 
@@ -17,11 +18,12 @@ ROWS = 64  # one wgmma has 64 rows, so this is a warpgroup's share of a tile
 LEAST_PIECE = 8  # the keys of a page that TMA copies at a time, at least: the swizzle repeats after so many
 _BARRIER_BYTES = 2048
 _MAX_STAGES = 8
-_SHORT_KEYS = 1024
+_SHORT_KEYS, _STREAMED_KEYS = 1024, 4096
+_DRAFT_TOKENS = 64
 
 
 class PrefillShape(NamedTuple):
-    """All of a problem that the choice depends on. Its lengths come down to the last two."""
+    """All of a problem that the choice depends on. Its lengths come down to the last three."""
 
     head_dim: int
     v_dim: int
@@ -35,8 +37,8 @@ class PrefillShape(NamedTuple):
     softcap: bool
     listed: bool
     page_size: int
-    is_narrow: bool
-    """Whether a window leaves most of two whole blocks unseen."""
+    halves_blocks: bool
+    """Whether a window leaves most of two whole blocks unseen, or drafts of several tiles need more stages."""
     is_small: bool
     is_short: bool
     """Whether a request may have too few tokens to fill a tile without all its heads."""
@@ -121,16 +123,20 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
     entries, rows, heads, head_dim = q.shape
     # Small tiles reach SMs that would idle, and even out one short round. Over long keys they only lose the overlap.
     is_small = entries * rows * heads <= (2 if problem.max_k <= _SHORT_KEYS else 1) * ROWS * gpu.sms
+    rereads = False
     if listed:  # where splits reach the SMs
-        is_small = problem.max_q * group <= ROWS or (is_small and problem.max_k <= _SHORT_KEYS)
+        most_rows, is_small = problem.max_q * group, is_small and problem.max_k <= _SHORT_KEYS
+        if problem.max_q <= _DRAFT_TOKENS:
+            tiles = problem.sequences * problem.kv_heads * cdiv(most_rows, 2 * ROWS)
+            keys_per_sm, rereads = tiles * problem.max_k / gpu.sms, most_rows > 2 * ROWS
+            is_small |= keys_per_sm <= _SHORT_KEYS or (most_rows <= ROWS and keys_per_sm <= _STREAMED_KEYS)
     qk8 = options.fp8 or options.qk_int8
     numbers = q.dtype != torch.float16, qk8, options.fp8, qk8 and _rotates_q(problem)
     mask = problem.has_left_edge, options.attention_chunk, options.softcap > 0
     may_be_short = problem.max_q < 2 * ROWS or (listed and not problem.is_even)
     is_short, is_narrow = may_be_short and group & (group - 1) > 0, listed and 0 <= options.window_size[0] < 2 * ROWS
-    shape = PrefillShape(
-        head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, is_narrow, is_small, is_short
-    )
+    sizes = is_narrow or (rereads and head_dim > 64), is_small, is_short
+    shape = PrefillShape(head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, *sizes)
     return _configure(shape, wanted, gpu.shared_bytes)
 
 
@@ -139,7 +145,7 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
     wanted = given or KernelConfig()
     warpgroups = _warpgroups(shape, wanted)
     _, _, out_dim = _widths(shape, wanted)
-    block_k = wanted.block_k or (64 if (out_dim == 256 or shape.is_narrow) and not shape.fp8 else 128)
+    block_k = wanted.block_k or (64 if (out_dim == 256 or shape.halves_blocks) and not shape.fp8 else 128)
     if shape.fp8 and block_k != codes.BLOCK:
         raise UnsupportedError(f"block_k={block_k}: FP8 keys are scaled and stored in blocks of {codes.BLOCK}")
     if block_k not in (32, 64, 128):
@@ -214,7 +220,7 @@ def _widths(shape: PrefillShape, wanted: KernelConfig) -> tuple[int, int, int]:
     dim, out_dim = shape.tile_dim, padded_dim(shape.v_dim)
     if shape.qk8:
         return dim, 0, dim if shape.fp8 else out_dim
-    if 128 < shape.head_dim <= 192 and out_dim <= 128 and wanted.block_k == 128:
+    if 128 < shape.head_dim <= 192 and out_dim <= 128 and wanted.block_k in (None, 128):
         return 128, 64, out_dim
     return dim, 0, dim
 
