@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fabench.catalogue.kernels import CODE_BITS
 from fabench.check import fresh
 from fabench.check.bounds import Bounds, Miss
 from fabench.check.cases import EdgeCase
@@ -27,7 +28,6 @@ from fabench.contenders import Contender
 from fabench.inputs.layout import described
 from fabench.measure.replay import Replay, synchronize
 from fabench.refusals import Unsupported
-from fused_mqa.formats.integer import FORMATS
 
 _REPEATS = 8
 
@@ -138,7 +138,7 @@ class _Examination:
 
     def _new_bounds(self) -> Bounds:
         inputs, precision = self._inputs, self._contender.precision(self._inputs.case)
-        if precision not in FORMATS:
+        if precision not in CODE_BITS:
             return Bounds(inputs, precision)
         held = partial(self._contender.rounded, replace(self._operands, lengths=inputs.lengths))
         if fault := storage_fault(inputs, held, precision):

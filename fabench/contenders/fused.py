@@ -14,11 +14,11 @@ from fabench.measure.replay import Call
 from fabench.refusals import Unsupported
 from fabench.results import spell
 from fabench.suite import Case, KernelSpec
-from fused_mqa.call.checks import MAX_HEAD_DIM
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 
 _CONFIG_FIELDS = {field.name for field in fields(KernelConfig)}
 _ROTATION = {"incoherent": True, "seed": 42, "iterations": 1}
+_WIDEST_FORMAT = 256
 
 
 class Fused(Contender):
@@ -170,11 +170,12 @@ def filled_cache(inputs: Inputs, format_name: str, rotation: dict[str, Any]) -> 
     case, k, v, table = inputs.case, inputs.k, inputs.v, inputs.layout.get("page_table")
     if case.kv_dtype or case.kv_layout != "separate":
         raise Unsupported("it fills a `KVCache` of its own; `fused` reads the case's cache as it is")
-    if v.shape[3] != case.head_dim or case.head_dim > MAX_HEAD_DIM:
-        raise Unsupported(f"a `KVCache` in {format_name} holds keys and values of one width, up to {MAX_HEAD_DIM}")
+    if v.shape[3] != case.head_dim or case.head_dim > _WIDEST_FORMAT:
+        raise Unsupported(f"a `KVCache` in {format_name} holds keys and values of one width, up to {_WIDEST_FORMAT}")
     if table is not None:
         k, v = gather_pages(k, table), gather_pages(v, table)
-    options = {"dtype": k.dtype, "device": k.device, "format": format_name, "page_size": case.page_size, **rotation}
+    options = {"dtype": k.dtype, "device": k.device, "page_size": case.page_size, **rotation}
+    options |= {"fp8": True} if format_name == "fp8" else {"format": format_name}  # which `ab`'s older revisions take
     cache, lengths = fused_mqa.KVCache(*k.shape, **options), [each.kv for each in inputs.lengths]
     if cache.page_table is not None and table is not None:
         if case.operation.mixed:  # whose table has one page for all unused places

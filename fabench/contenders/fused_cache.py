@@ -4,14 +4,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from fabench.catalogue import KERNELS
+from fabench.catalogue.kernels import CODE_BITS, KERNELS
 from fabench.contenders.base import Settings
 from fabench.contenders.fused import Rotating, cache_keywords, filled_cache
 from fabench.inputs.layout import QKV, Inputs
 from fabench.measure.replay import Call
 from fabench.refusals import Unsupported
 from fabench.suite import Case
-from fused_mqa.formats.integer import FORMATS
 
 _STEP_BYTES = 2  # of each key, and of each value
 
@@ -36,8 +35,8 @@ class FusedCodes(Rotating):
         return replace(inputs, layout=inputs.layout | {"cache": cache, "cache_seqlens": cache.lengths})
 
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:
-        codes, step = FORMATS[self._format], _STEP_BYTES / operands.case.head_dim
-        return 2, codes.keys.bits / 8 + step, codes.values.bits / 8 + step
+        (keys, values), step = CODE_BITS[self._format], _STEP_BYTES / operands.case.head_dim
+        return 2, keys / 8 + step, values / 8 + step
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         attend = operands.layout["cache"].attend

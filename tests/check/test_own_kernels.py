@@ -33,6 +33,7 @@ NOT_IN_FP8 = (
     "decode-large values",
     "decode-interleaved cache",
     "decode-e4m3 cache",
+    "decode-narrow values",
     "decode-latent",
     "step-latent",
 )

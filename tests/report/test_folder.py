@@ -121,7 +121,7 @@ def test_preparation_is_stated_for_each_op(tmp_path, no_plots, prefill_status):
     console = Console(file=io.StringIO())
     print_run(run, judge(run), console)
     for text in (console.file.getvalue(), *write(run, tmp_path)[:2]):
-        assert "not timed: fa3-fp8 in prefill and decode; fused-fp8 in decode." in text
+        assert "not timed: fa3-fp8 in prefill and decode; fused-fp8 in decode." in " ".join(text.split())
         assert ("preparation included: fused-fp8 in prefill." in text) == (prefill_status == "ok")
 
 

@@ -67,7 +67,7 @@ def finish(sweep, folder, meanwhile=lambda: None):
         finally:
             sweep.kill()
     assert sweep.returncode == 0, out + err
-    assert out.startswith("suite: CPU") and out.splitlines()[-1].startswith("PASSED")
+    assert out.startswith("suite: ") and "x CPU" in out.splitlines()[0] and out.splitlines()[-1].startswith("PASSED")
     run = read_run(folder / "run")
     assert run.finished and [record.status for record in run.records] == ["ok"] * 8
     assert len((folder / "run/results.jsonl").read_text().splitlines()) == 8 + 2

@@ -40,8 +40,7 @@ class Chunks:
         rest = problem
         if self._copies_q or not self._is_ready:
             rest = problem.after_append(aligned(q.to(problem.out_dtype)), problem.lengths()[1])
-        if self._route.copied:
-            rest = self._attend_to_copy(rest, out, lse)
+        rest = self._attend_to_copy(rest, out, lse) if self._route.copied else in_16_bits(rest)
         if tiles := self._route.in_place:
             self._in_place = self._in_place or Prefill(rest, tiles)
             clears = None if self._decode else unowned.out_rows(rest, out)

@@ -16,6 +16,8 @@ MIXED = [(1, 900), (200, 900)]
     ("step", "details"),
     [
         (Step([(1, 900), (2, 9)]), {}),
+        (Step([(1, 900)] * 2, heads=(71, 1)), {}),
+        (Step([(1, 2500)] * 30, heads=(71, 1)), {"kernel": "prefill"}),
         (Step([(64, 900)] * 2), {"kernel": "prefill"}),
         (Step([(64, 900)] * 2, packed=False), {"kernel": "prefill"}),
         (Step([(64, 900)] * 2, packed=False, options={"config": KernelConfig(block_q=32)}), {}),

@@ -26,7 +26,7 @@ def step(options, shapes=((2112, 2048),), path="hopper", limits=devices.H100):
             )
 
 
-MIXED = ["worklist_kernel", "prefill_kernel", "attend_kernel", "combine_kernel", "merge_kernel"]
+MIXED = ["worklist_kernel", "prefill_kernel", "attend_kernel", "combine_kernel"]  # too few keys to split and merge
 LISTED = ["worklist_kernel", "prefill_kernel", "merge_kernel"]
 EVERYTHING = {"sinks": torch.zeros(40), "attention_chunk": 8192, "softcap": 30.0, "return_softmax_lse": True}
 STEPS = {

@@ -25,6 +25,7 @@ STEPS = {
     "e4m3 cache": Step(MIX, heads=(4, 2), dtype=BF16, cache_dtype=E4M3, spare_rows=2),
     "fp8": Step(MIX, heads=(4, 2), sinks=True, spare_rows=2, options=FP8),
     "fp8 from e4m3, window": Step([(130, 400), (2, 90)], cache_dtype=E4M3, options={"window_size": (100, 0), **FP8}),
+    "fp8, but no long chunk": Step([(64, 200), (1, 9), (20, 20)], heads=(4, 2), options=FP8),
     "short requests": Step(SHORT, heads=(4, 2), spare_rows=3, sinks=True),
     "short requests, fixed splits": Step(SHORT, options={"num_splits": 2, "attention_chunk": 128}),
     "only padding": Step([(0, 0), (0, 0)], spare_rows=2),
@@ -45,6 +46,10 @@ GPU_STEPS = {
     "not causal": Step(LONG, **WIDE, options={"causal": False}),
     "one tile, split many ways": Step([(16, 60000)], heads=(8, 1), dim=128, sinks=True),
     "one warpgroup": Step([(12, 9000), (1, 300), (16, 20)], **WIDE),
+    "long drafts of two tiles": Step([(64, 9000)] * 7 + [(33, 70)], **WIDE),
+    "long drafts of half a tile": Step([(12, 9000)] * 15 + [(1, 0)], **WIDE),
+    "single tokens of 71 heads": Step([(1, 3000)] * 30 + [(1, 0), (0, 0)], heads=(71, 1), spare_rows=1),
+    "the same, not packed": Step([(1, 3000)] * 30 + [(1, 9)], heads=(128, 1), dim=128, packed=False, page_size=None),
     "more tiles than SMs": Step([(2000, 3000), (1, 500), (1000, 1000)], **WIDE),
     "long single tokens beside a chunk": Step([(1, 16000)] * 12 + [(500, 3000), (3, 30000)], **WIDE),
     "many requests": Step([(1 + n * n % 41, 1 + n * 37 % 600) for n in range(300)], **WIDE),
@@ -65,7 +70,7 @@ def test_a_step_matches_float64(step, on_path, device):
     config = on_path(fp8=step.cache_dtype == E4M3 or "fp8" in step.options)
     if config is None and step.cache_dtype != E4M3:  # the reference computes in 16 bits, and says so if asked for 8
         step = replace(step, options={**step.options, "fp8": False})
-    step.run(device, config)
+    step.run(device, None if step.dim > 256 else config)  # no Hopper kernel is so wide
 
 
 @pytest.mark.hopper
