@@ -157,9 +157,9 @@ def _load_strips(
 ) -> None:  # fmt: skip
     """A swizzled matrix is stored in strips of 128 bytes, so a box is one copy for each strip."""
     box: gl.constexpr = boxes.descriptor.block_type.shape
-    pieces: gl.constexpr = buffer.shape[0] // box[2]
+    pieces: gl.constexpr = buffer.shape[0] // (box[2] * box[3])
     strips: gl.constexpr = buffer.shape[1] // box[4]
-    targets = reinterpret(buffer, buffer.dtype, [strips * pieces, box[2], box[4]], buffer.layout)
+    targets = reinterpret(buffer, buffer.dtype, [strips * pieces, box[2] * box[3], box[4]], buffer.layout)
     for strip in gl.static_range(strips):
         target = _as_box(boxes.descriptor, targets.index(strip * pieces + piece))
         tma_load(boxes.descriptor, [_EDGE, stop, _EDGE - count, head, column + strip * box[4]], full, target)

@@ -93,7 +93,7 @@ def test_int8_scores_are_half_as_many_products_as_the_values():
 
 
 def test_no_product_is_padded_at_192_and_128():
-    (kernel,) = in_compiler(launch, {"dim": 192, "v_dim": 128, "kv_heads": 32}, {"block_k": 128})
+    (kernel,) = in_compiler(launch, {"dim": 192, "v_dim": 128, "kv_heads": 8})
     assert kernel.shared_bytes <= devices.H100.shared_bytes and not kernel.serialised and kernel.spills_in_a_loop == 0
     assert [sum("HGMMA.64x128x16" in line for line in loop) for loop in kernel.inner_loops()] == [(192 + 128) // 16] * 2
 
