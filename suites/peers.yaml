@@ -6,7 +6,7 @@ name: peers
 requires: sm90
 baseline: fa3
 timeout_s: 600
-budget_s: 1.5
+budget_s: 1
 defaults: {dtype: bf16, heads: 32, kv_heads: 8, head_dim: 128, causal: true}
 workloads:
   - name: prefill
@@ -39,4 +39,4 @@ workloads:
     cases: *dense
     kernels: [fused, fa4, flex]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 0.85}
+      - {kernel: fused, metric: speedup, vs: best, min: 0.93}

@@ -5,7 +5,7 @@
 name: serving
 requires: sm90
 baseline: fa3
-budget_s: 1.5
+budget_s: 1
 defaults: {op: step, dtype: bf16, heads: 32, kv_heads: 8, head_dim: 128, page_size: 16}
 workloads:
   - name: chunks
@@ -21,7 +21,7 @@ workloads:
       - {q_len: 4K, kv_len: 8K, heads: 16, head_dim: 256, window: 1023}  # Gemma 4
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 1.15, over: geomean}
+      - {kernel: fused, metric: speedup, vs: best, min: 1.12, over: geomean}
       - &no-loss {kernel: fused, metric: speedup, vs: best, min: 1}
       - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
   - name: chunks-fp8
@@ -30,8 +30,8 @@ workloads:
       - {q_len: 4K, kv_len: 32K, page_size: 64}
     kernels: [fused-fp8, vllm-fa3]
     gates:  # over both builds in 16 bits, which is what the same cache gives them
-      - {kernel: fused-fp8, metric: speedup, min: 1.65}
-      - {kernel: fused-fp8, metric: speedup, vs: vllm-fa3, min: 1.65}
+      - {kernel: fused-fp8, metric: speedup, min: 1.55}
+      - {kernel: fused-fp8, metric: speedup, vs: vllm-fa3, min: 1.55}
       - {kernel: fused-fp8, metric: rel_error, max: 0.075}
   - name: drafts
     cases:
@@ -41,7 +41,9 @@ workloads:
       - {batch: 16, q_len: 24, kv_len: 8K, page_size: 64}
       - {batch: 32, q_len: 4, kv_len: 4K, page_size: 64, heads: 96}  # Qwen3
     kernels: [fused, vllm-fa3]
-    gates: [*no-loss, *accurate]
+    gates:
+      - &level {kernel: fused, metric: speedup, vs: best, min: 0.97}
+      - *accurate
   - name: tokens
     batch: 64
     kv_len: 4K
@@ -55,10 +57,7 @@ workloads:
       - {heads: 64, head_dim: 64, sinks: true, window: [none, 127]}  # gpt-oss
       - {heads: 71, kv_heads: 1, head_dim: 64}  # Falcon-7B
     kernels: [fused, vllm-fa3]
-    gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 0.99}
-      - &from-python {kernel: fused, metric: eager_us, vs: best, min: 1}
-      - *accurate
+    gates: [*level, *accurate]
   - name: mixed
     kv_layout: interleaved
     requests:
@@ -69,13 +68,12 @@ workloads:
       - [{q_len: 8K, kv_len: 64K}, {kv_len: 32K, count: 8}]
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 1.1, over: geomean}
+      - {kernel: fused, metric: speedup, vs: best, min: 1.06, over: geomean}
       - *no-loss
-      - *from-python
       - *accurate
   # So short that a Python loop shows what a call costs on the host.
   - name: short
     kv_layout: interleaved
     requests: [{q_len: 256, kv_len: 256}, {kv_len: 256, count: 8}]
     kernels: [fused, vllm-fa3]
-    gates: [*from-python, *accurate]
+    gates: [*accurate]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool1d, pad
 
 from fabench.check.accuracy import Accuracy, Standard, malformed, misshapen, row_norms, stacks
 from fabench.inputs.layout import Inputs
@@ -15,6 +16,7 @@ TOLERANCE_FACTOR = 2
 # A row's error is relative to its own norm, or to this share of its tensor's usual row if that is more. A query that
 # one key dominates has a gradient near 0, made of terms that are not.
 _FLOORS = {"q": 1.0, "k": 0.1, "v": 0.1, "sinks": 1.0}
+_NEARBY = 9  # tokens
 
 
 class GradientOracle:
@@ -36,7 +38,7 @@ class GradientOracle:
         for (name, like), ours, exact in zip(self._like.items(), out, self._exact, strict=True):
             if fault := malformed(ours, like):
                 return Accuracy({}, f"the gradient of {name}: {fault}")
-            figures = _errors(ours.reshape(exact.shape).float() - exact, exact, _FLOORS[name])
+            figures = _errors(ours.reshape(exact.shape).float() - exact, exact, name)
             errors = {metric: max(value, errors.get(metric, 0.0)) for metric, value in figures.items()}
             if not (worst := max(figures["worst_row_error"], figures["rel_error"])) <= standard.tolerance:
                 faults.append(_too_far(name, worst, standard))
@@ -47,7 +49,7 @@ class GradientOracle:
         for (name, like), parts, exact in zip(self._like.items(), zip(*outs, strict=True), self._exact, strict=True):
             if fault := next(filter(None, (misshapen(part, like) for part in parts)), None):
                 return f"the gradient of {name}: {fault}"
-            scales = _row_scales(exact, _FLOORS[name])
+            scales = _row_scales(exact, name)
             for stack in stacks(parts):
                 worst = float((row_norms(stack.reshape(len(stack), *exact.shape) - exact) / scales).max())
                 if not worst <= standard.tolerance:
@@ -74,16 +76,22 @@ def _usual_norm(exact: Tensor) -> float:
     return usual if usual > 1e-9 else 1.0  # with a single key, q and k have no gradient, and errors are absolute
 
 
-def _row_scales(exact: Tensor, floor: float) -> Tensor:
-    return row_norms(exact).clamp(min=floor * _usual_norm(exact))
+def _row_scales(exact: Tensor, name: str) -> Tensor:
+    norms = row_norms(exact)
+    scales = norms.clamp(min=_FLOORS[name] * _usual_norm(exact))
+    if name != "q" or not len(norms):
+        return scales
+    # The first queries of a causal sequence have terms many times those of its usual row, and so have their neighbours.
+    nearby = avg_pool1d(pad(norms.square().mean(1)[None], (_NEARBY // 2,) * 2), _NEARBY, 1).sqrt()
+    return scales.maximum(nearby.T)
 
 
-def _errors(difference: Tensor, exact: Tensor, floor: float) -> dict[str, float]:
+def _errors(difference: Tensor, exact: Tensor, name: str) -> dict[str, float]:
     misses = row_norms(difference)
     missed = float(misses.double().square().mean().sqrt())
     return {
         "rel_error": missed / _usual_norm(exact),
-        "worst_row_error": float((misses / _row_scales(exact, floor)).max()),
+        "worst_row_error": float((misses / _row_scales(exact, name)).max()),
         "rmse": missed / exact.shape[-1] ** 0.5,
         "max_error": float(difference.abs().max()),
     }

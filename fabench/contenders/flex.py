@@ -116,7 +116,8 @@ def block_mask(operands: Inputs) -> BlockMask | None:
     if is_packed(case):
         spans = [np.concatenate([span + start.kv for span, start in zip(spans, operands.starts, strict=False)], 1)]
     first, end = torch.from_numpy(np.stack(spans, 1)).int()  # each [batch or 1, rows]
-    if (first == 0).all() and (end == keys).all():
+    # Without a mask all keys are one block, which flex's decode kernel cannot split among the SMs.
+    if (first == 0).all() and (end == keys).all() and not case.operation.cached:
         return None
 
     def by_block(x: Tensor) -> Tensor:

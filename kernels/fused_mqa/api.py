@@ -230,7 +230,7 @@ def returned(results: Results, out: Tensor | None, cu_seqlens_q: Tensor | None) 
     """As the caller gets them: packed ones lose their batch entry."""
     result, lse = results
     if cu_seqlens_q is not None:
-        result, lse = result[0] if out is None else out, None if lse is None else lse[0]
+        result, lse = result.squeeze(0) if out is None else out, None if lse is None else lse.squeeze(0)
     return result if lse is None else (result, lse)
 
 
@@ -266,4 +266,4 @@ def _longest(name: str, value: Any) -> int:
 def _one_entry(name: str, x: Any) -> Tensor:
     if checks.check_tensor(name, x).ndim != 3:
         raise ValueError(f"{name} must be [tokens, heads, dim], but its shape is {list(x.shape)}")
-    return x[None]
+    return x.unsqueeze(0)

@@ -10,6 +10,7 @@ from fabench.check.cases import edge_cases, first_calls
 from fabench.check.probe import probe
 from fabench.contenders import load_contender
 from fabench.refusals import Unsupported
+from fused_mqa import UnsupportedError
 from tests.inputs.cases import NO_SUITE
 
 ON_GPU = torch.cuda.is_available()
@@ -47,7 +48,7 @@ def test_is_right(kind, kernel, device):
     )
     with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None), torch.no_grad():
         if kernel == "fused-fp8" and kind.startswith(NOT_IN_FP8):
-            with pytest.raises(Unsupported):
+            with pytest.raises((Unsupported, UnsupportedError)):
                 probe(contender, cases[0], seed=0)
             return
         findings = [probe(contender, case, seed=0) for case in cases]

@@ -2,8 +2,11 @@
 
 import pytest
 
+from fabench.check.accuracy import Standard
+from fabench.check.gradients import GradientOracle, exact_gradients
 from fabench.inputs.work import work_of
 from fabench.suite import parse_suite
+from tests.inputs.cases import small_inputs
 from tests.runner.in_process import measure, write_suite
 
 SUITE = """
@@ -25,6 +28,18 @@ def test_gradients_are_checked_and_timed(index):
     assert all(record.status == "ok" and record.rel_error < 2e-3 and record.speedup for record in timed)
     assert (fp8.status, tiled.status) == ("unsupported", "unsupported")
     assert work_of(case).flops == 2.5 * work_of(case.model_copy(update={"op": "prefill"})).flops
+
+
+def test_an_early_query_is_judged_beside_its_neighbours():
+    inputs = small_inputs(op="backward", seq_len=1024, heads=4, dtype="bf16")
+    oracle, exact = GradientOracle(inputs), exact_gradients(inputs, 0, inputs.d_out[0])
+    exact["q"][:, 1, 0] = oracle._exact[0][1, 0] = 0  # as when one key dominates it
+    usual, faults = exact["q"].norm(dim=-1).square().mean().sqrt(), []
+    for token in (1, 1000):
+        d_q = exact["q"].clone()
+        d_q[:, token, 0, 0] += 0.2 * usual
+        faults.append(oracle.check([x.bfloat16() for x in (d_q, exact["k"], exact["v"])], Standard(0.1)).fault)
+    assert faults[0] is None and "gradient of q" in faults[1]
 
 
 FAULTY = """

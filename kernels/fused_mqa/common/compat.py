@@ -1,6 +1,7 @@
 """Every use of a Triton internal on the host, apart from Gluon's, which are in `sm90.compat`."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import is_dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver, jit
 
 RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -76,9 +78,30 @@ class Compiled:
         if RELEASE == (3, 6) and not (kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size):
             # Its launcher would only add these, and find that there is no scratch memory to allocate.
             modes = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None
-            self.run, self.preamble = launcher.launch, (kernel.function, *modes, *settings)
+            self.run, self.preamble = _unwrapped(launcher.launch), (kernel.function, *modes, *settings)
         else:
             self.run, self.preamble = launcher, (kernel.function, *settings)
+
+
+def _unwrapped(launch: Any) -> Callable[..., None]:
+    """Triton 3.6 finds the TMA descriptors by a loop over all arguments, which takes longer than the launch itself."""
+    wrapper = inspect.getclosurevars(launch).nonlocals if inspect.isfunction(launch) else {}
+    if not all(wrapper.get("tensordesc_meta", [None])):
+        return launch
+    inner, encode, types = wrapper["launcher"], driver.active.utils.fill_tma_descriptor, nvidia.TMA_DTYPE_DEVICE_TO_HOST
+    descriptors = [
+        (nvidia._BASE_ARGS_FORMAT_LEN + index, (x["swizzle"], x["elem_size"], types[x["elem_type"]], x["block_size"]))
+        for index, x in zip(sorted(wrapper["tensordesc_indices"]), wrapper["tensordesc_meta"], strict=True)
+    ][::-1]
+
+    def run(*given: Any) -> None:
+        args = list(given)
+        for place, form in descriptors:
+            x = args[place]
+            args[place : place + 1] = encode(x.base.data_ptr(), *form, x.shape, x.strides, 0), *x.shape, *x.strides
+        inner(*args)
+
+    return run
 
 
 def is_profiled() -> bool:

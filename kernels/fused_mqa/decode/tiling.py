@@ -16,6 +16,8 @@ _TILE_SIZES = (16, 32, 64, 128, 256)
 _MERGED_VALUES = 2048
 _MERGING_PROGRAMS = 1024
 _IDLE_WORKERS = 1 / 32
+# A taller tile would take wgmma, with which Triton 3.6 miscompiles the loop over 4-bit codes.
+_MOST_ROWS_OVER_CODES = 32
 
 
 class DecodeShape(NamedTuple):
@@ -90,12 +92,12 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     key_bytes = block_d * (codes.keys.bits + codes.values.bits) // 8 if codes else 2 * block_d * shape.element_size
     # With pages, each key that a thread loads has an address of its own, and one warpgroup runs out of registers.
     is_cramped = shape.paged and block_q >= 32 and key_bytes >= 512
-    halves_tiles = is_cramped and (block_q, block_d) == (32, 128) and not config.block_k
-    is_large = block_q * block_d > 64 * 256 or block_q >= 128 or (is_cramped and not halves_tiles)
+    is_tight = is_cramped and (block_q, block_d) == (32, 128)  # and yet quicker on one, with halved tiles for drafts
+    is_large = block_q * block_d > 64 * 256 or block_q >= 128 or (is_cramped and not is_tight)
     warps = 4 * (config.num_warpgroups or (2 if is_large else 1))
     # Where a part of V is no wider than the tile is tall, Triton deals out rows, 16 to a warp. Further warps would
     # only repeat the work of the first.
-    if codes and block_d // codes.values.parts <= block_q < 64 and not config.num_warpgroups:
+    if codes and block_d // codes.values.parts <= block_q and not config.num_warpgroups:
         warps = block_q // 16
 
     def shared_bytes(block_k: int, prefetch: int) -> int:
@@ -108,7 +110,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
         return max(in_loop, 2 * (block_d + block_q) * block_d // codes.values.parts if codes else 0) + 4096
 
     most_keys, depth = (config.block_k, 2) if config.block_k else _best_keys(shape, block_q, block_d, load)
-    most_keys = 64 if warps < 4 or halves_tiles else most_keys
+    most_keys = 64 if warps < 4 or (is_tight and shape.q_len > 1) else most_keys
     prefetch = config.prefetch or depth
     sizes = [config.block_k] if config.block_k else [size for size in (128, 64, 32) if size <= most_keys]
     if block_d > 256 and not config.block_k:  # more keys would not fit the registers
@@ -124,7 +126,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     tiles = max(1, cdiv(shape.keys, block_k))
     is_short = shape.batch * row_tiles * tiles <= 4 * sms
     # Small tiles leave one program too few bytes in flight, and widening FP8 keeps it too busy to ask for more.
-    is_small = block_q <= (64 if codes else 32) and warps <= 4
+    is_small = block_q <= 32 and warps <= 4
     per_sm = 2 if 2 * shared <= limits.shared_bytes and is_small and not is_short else 1
     if warps < 4:  # as many warps on an SM as otherwise
         per_sm = max(1, min(per_sm * 4 // warps, limits.shared_bytes // shared))
@@ -151,13 +153,13 @@ def _best_rows(shape: DecodeShape, rows: int, block_d: int, load: float) -> int:
     small = 1 if shape.element_size == 2 else 16 if shape.batch == 1 else 2
     if (rows <= 32 and load <= small) or block_d > 256:
         return 16
-    return min(max(16, next_power_of_2(rows)), 128 if block_d <= 128 else 32 if shape.format else 64)
+    return min(max(16, next_power_of_2(rows)), _MOST_ROWS_OVER_CODES if shape.format else 128 if block_d <= 128 else 64)
 
 
 def _best_keys(shape: DecodeShape, block_q: int, block_d: int, load: float) -> tuple[int, int]:
     """`block_k` and `prefetch`, as `fabench tune` finds them on an H100."""
     if shape.format:
-        return 64 if block_d > 128 or block_q >= 64 else 128, 2
+        return 64 if block_d > 128 else 128, 2
     if shape.element_size == 1:
         # Until the cache is very large, one program with three tiles in flight beats two programs with two each.
         return 64 if block_d > 128 else 128, 3 if block_q == 32 and 4 < load <= 128 else 2
@@ -180,6 +182,8 @@ def _check_config(shape: DecodeShape, config: KernelConfig, num_splits: int) -> 
     for name in ("block_q", "block_k"):
         if (size := getattr(config, name)) not in (None, *_TILE_SIZES):
             raise UnsupportedError(f"decode needs a {name} that is a power of two from 16 to 256, not {size}")
+    if shape.format and (config.block_q or 0) > _MOST_ROWS_OVER_CODES:
+        raise UnsupportedError(f"an integer cache takes a block_q of 16 or 32, not {config.block_q}")
     if config.block_v is not None:
         raise UnsupportedError("decode has no block_v: it loads keys and values in the same tiles")
     if config.num_warpgroups not in (None, 1, 2):

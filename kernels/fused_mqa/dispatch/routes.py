@@ -21,6 +21,7 @@ from fused_mqa.call.checks import MAX_REQUESTS
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3, is_aligned
 from fused_mqa.common.devices import Limits
+from fused_mqa.common.integers import cdiv
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.decode import tiling
 from fused_mqa.decode.tiling import DecodeShape, Tiling
@@ -32,12 +33,12 @@ from fused_mqa.prefill.hopper.tiling import LEAST_PIECE, Tiles
 
 # Rows are tokens x the heads of a group. Decode takes so many when it is alone, and when it runs beside prefill.
 _DECODE_ROWS, _MIXED_DECODE_ROWS = 32, 16
-# The same for single tokens, unless the call is too short to pay for prefill's list of work.
+# The same for single tokens of narrow heads, whose exponentials prefill overlaps with its products.
 _SINGLE_TOKEN_ROWS = 64
 # Without the Hopper kernel's splits, decode is the better one up to here.
 MAX_DECODE_TOKENS = 16
 _PREFILL_TILE_ROWS = 128
-_SHORT_KEYS, _KEYS_WORTH_SPLITTING = 512, 2048
+_SHORT_KEYS, _KEYS_WORTH_SPLITTING, _STREAMED_KEYS = 512, 2048, 8192
 
 
 class Route(NamedTuple):
@@ -67,6 +68,8 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
         return Route(latent=latent.configure(problem, wanted, gpu, hopper))
     if problem.format:
         return _over_codes(problem, wanted, gpu, hopper)
+    if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS:
+        return Route(tiling.configure(problem, wanted, gpu, 1))
     if _is_plain_prefill(problem, gpu):
         return Route(in_place=prefill.configure(problem, wanted, gpu, hopper))
     if _suits_prefill(problem, gpu, hopper):
@@ -124,11 +127,21 @@ def _suits_prefill(problem: Problem, gpu: Limits, hopper: bool) -> bool:
     if not problem.packs_q and (options.num_splits > 1 or options.sm_margin > 0):
         return False
     if hopper and _suits_tma(problem):
-        if tokens > 1:
-            return tokens * problem.group > _DECODE_ROWS
-        keys_per_sm = problem.sequences * problem.kv_heads * tiling.visible_keys(problem, 1) / gpu.sms
-        return problem.group > _SINGLE_TOKEN_ROWS and keys_per_sm > _SHORT_KEYS
+        return tokens > MAX_DECODE_TOKENS or _outgrows_decode(problem, gpu)
     return tokens >= staging.LEAST_TOKENS
+
+
+def _outgrows_decode(problem: Problem, gpu: Limits) -> bool:
+    """Whether the Hopper prefill kernel is the quicker one for requests of a few tokens, its list of work included."""
+    tokens = problem.max_q
+    rows = tokens * problem.group
+    if rows <= _PREFILL_TILE_ROWS and not (problem.page_size or problem.packs_q):
+        return False
+    if tokens < 1 or (tokens == 1 and problem.head_dim > 64):
+        return False
+    tiles = problem.sequences * problem.kv_heads * cdiv(rows, _PREFILL_TILE_ROWS)
+    keys_per_sm = tiles * tiling.visible_keys(problem, tokens) / gpu.sms
+    return keys_per_sm > (_SHORT_KEYS if rows > _DECODE_ROWS else _STREAMED_KEYS)
 
 
 def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:

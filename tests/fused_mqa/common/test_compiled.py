@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fused_mqa import attention, fused_mqa_kernel
 from fused_mqa.common import compat, devices
@@ -100,9 +101,9 @@ def test_a_kept_plan_launches_what_a_fresh_one_would_at_any_length(name):
 def under_a_compile_hook():
     hook = mock.Mock(return_value=None)
     with as_gpu(), mock.patch.multiple(triton.knobs.runtime, jit_post_compile_hook=hook):
-        q = torch.empty(9, 4, 64, dtype=torch.bfloat16)
+        q = torch.empty(41, 4, 64, dtype=torch.bfloat16)
         k, cu = q.new_empty(9, 16, 1, 64), torch.empty(3, dtype=torch.int32)
-        for tokens in (1, 9):
+        for tokens in (1, 40):
             fused_mqa_kernel(q, k, k, cu_seqlens_q=cu, max_seqlen_q=tokens, page_table=cu.new_empty(2, 64))
     assert {"attend_kernel", "prefill_kernel"} <= {call.kwargs["fn"].name for call in hook.call_args_list}
 
@@ -122,6 +123,22 @@ print(sorted((name, kernel(getattr(launch, name)).function.cache_key) for name i
         subprocess.check_output([sys.executable, "-c", code, *x], env=environment) for x in (names, names[::-1])
     )
     assert one == other
+
+
+@pytest.mark.skipif(compat.RELEASE != (3, 6), reason="later releases make their descriptors in C")
+def test_descriptors_reach_the_driver_as_by_tritons_own_wrapper():
+    descriptors = [TensorDescriptor.from_tensor(torch.empty(n, 64), [16, 32]) for n in (32, 48)]
+    forms = [{"swizzle": n, "elem_size": 4, "elem_type": 7 + n, "block_size": [16, n], "fp4_padded": 0} for n in (2, 3)]
+    signature, launcher = (
+        {"a": "i32", "b": "tensordesc", "c": ("i32", "i32"), "d": "tensordesc", "e": "i32"},
+        mock.Mock(),
+    )
+    theirs = compat.nvidia.wrap_handle_tensordesc(launcher, signature, forms)
+    with mock.patch.object(type(compat.driver), "active", mock.Mock(**{"utils.fill_tma_descriptor": lambda *x: x})):
+        for launch in (theirs, ours := compat._unwrapped(theirs)):
+            launch(*range(13), 1, descriptors[0], (2, 3), descriptors[1], 4)
+    assert ours is not theirs and launcher.call_args_list[0] == launcher.call_args_list[1]
+    assert compat._unwrapped(print) is print
 
 
 def test_each_thread_binds_the_context_once():

@@ -152,11 +152,14 @@ def test_the_plan_can_be_given_back_as_a_config(device):
 
 
 @pytest.mark.parametrize(
-    ("q_len", "capacity", "to_prefill"), [(16, 512, False), (17, 512, True), (17, 8192, False), (1024, 8192, True)]
+    ("q_len", "capacity", "to_prefill"), [(16, 512, False), (17, 512, True), (17, 8192, None), (1024, 8192, True)]
 )
 def test_long_chunks_go_to_the_prefill_kernel_unless_it_would_idle(q_len, capacity, to_prefill, device):
     q, cache = shaped(device, 1, q_len, 32, 64), torch.empty(1, capacity, 1, 64, dtype=torch.float16, device=device)
-    assert ("kernel=prefill" in explain(q, cache, cache, op="decode").describe()) == to_prefill
+    plan = explain(q, cache, cache, op="decode")
+    if to_prefill is None:  # only the Hopper prefill kernel can split keys
+        to_prefill = plan.path == "hopper"
+    assert ("kernel=prefill" in plan.describe()) == to_prefill
 
 
 @pytest.mark.gpu

@@ -36,7 +36,9 @@ def request(kind, padding, rng, device):
         cuts = [rng.randrange(1, tokens) for _ in kept]
         positions = torch.tensor([[*range(2, cut + 2), *range(tokens - cut)] for cut in cuts], device=device)
         apart = masks.packed_sequence_mask_function(masks.find_packed_sequence_indices(positions))
-        function = masks.and_masks(masks.remap_positions_for_packed_sequence(function, positions), apart)
+        if remap := getattr(masks, "remap_positions_for_packed_sequence", None):  # which older releases lack
+            function = remap(function, positions)
+        function = masks.and_masks(function, apart)
     sizes = {
         "batch_size": 3,
         "q_length": q_len,

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from tests.fused_mqa.integrations.model_checks import CHECKS, ELSEWHERE, KERNELS, REFUSED, WRONG, check_model
-from tests.fused_mqa.integrations.tiny_models import tiny_config
+from tests.fused_mqa.integrations.tiny_models import IS_RECENT, tiny_config
 
 pytestmark = pytest.mark.usefixtures("without_triton")
 BOTH_CACHES = ("FusedCache", "FP8 FusedCache")
@@ -29,6 +29,8 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_is_right_or_refused(name, device):
+    if name in ("falcon", "git", "llama4_text", "moshi") and not IS_RECENT:
+        pytest.skip("in older transformers it has other attention, or fails on its own eager one")
     usual, others = MODELS[name]
     for check, outcome in check_model(tiny_config(name), device).items():
         kind, words = others.get(check, usual)

@@ -15,7 +15,7 @@ from fused_mqa import UnsupportedError
 from fused_mqa.dispatch import plan_cache
 from fused_mqa.integrations.transformers_cache import FusedCache
 from tests.fused_mqa.integrations.fallbacks import fallbacks
-from tests.fused_mqa.integrations.tiny_models import tiny_config, tiny_model
+from tests.fused_mqa.integrations.tiny_models import IS_RECENT, tiny_config, tiny_model
 from tests.fused_mqa.prefill.cases import rel_error
 
 SHAPE = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
@@ -28,6 +28,7 @@ FAMILIES = {
 MORE = {
     "sinks": lambda: transformers.GptOssConfig(**SHAPE, sliding_window=8, num_local_experts=2, num_experts_per_tok=2)
 }
+CACHE = "cache" if IS_RECENT else "past_key_values"
 PADDING = {"none": slice(0), "left": slice(7), "right": slice(-7, None), "gap": slice(5, 9)}
 
 
@@ -109,7 +110,7 @@ def test_generate_with_a_fused_cache_and_in_fp8(name, format, padding, least, mo
     model = build(name)
     cache = FusedCache(model.config, 32, format=format)
     with fallbacks() as reasons:
-        error = rel_error(scores(model, batch(padding), past_key_values=cache), scores(build("eager"), batch(padding)))
+        error = rel_error(scores(model, batch(padding), **{CACHE: cache}), scores(build("eager"), batch(padding)))
     assert least <= error < most and len(reasons) == (padding == "gap")
     assert cache.nbytes == 2 * 2 * 32 * {None: 4 * 32, "fp8": 2 * 32 + 4, "k8v4": 32 + 16 + 4}[format]
 
@@ -117,7 +118,7 @@ def test_generate_with_a_fused_cache_and_in_fp8(name, format, padding, least, mo
 def test_an_fp8_cache_refuses_another_attention(build, batch):
     model = build("sdpa")
     with pytest.raises(UnsupportedError, match="attn_implementation"):
-        scores(model, batch("none"), past_key_values=FusedCache(model.config, 32, fp8=True))
+        scores(model, batch("none"), **{CACHE: FusedCache(model.config, 32, fp8=True)})
 
 
 def test_training_with_padding(build, batch):
@@ -140,6 +141,8 @@ OFFSETS = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, *LE
     "given", [{"position_ids": POSITIONS}, OFFSETS, OFFSETS | {"position_ids": POSITIONS}], ids=len
 )
 def test_packed_training_keeps_documents_apart_on_the_varlen_kernel(family, given, build, batch, device):
+    if family == "sinks" and "cu_seq_lens_q" not in given and not IS_RECENT:
+        pytest.skip("in older transformers gpt-oss does not give its positions to its mask")
     ids, ours, theirs = batch("none")["input_ids"], build("fused_mqa", family), build("eager", family).float()
     with mock.patch.object(plan_cache, "lookup", wraps=plan_cache.lookup) as lookup:
         logits = ours.train()(ids, use_cache=False, **{name: x.to(device) for name, x in given.items()}).logits
@@ -164,9 +167,10 @@ def test_offsets_hold_beside_padding_and_on_other_code(dtype, padding, build, ba
 @torch.no_grad()
 def test_offsets_that_leave_out_the_cache_are_refused(build, batch):
     model, ids = build("fused_mqa"), batch("none")["input_ids"]
-    model(ids, cache=(cache := transformers.DynamicCache()))
+    cache = {CACHE: transformers.DynamicCache()}
+    model(ids, **cache)
     with pytest.raises(UnsupportedError, match="all of its keys"):
-        model(ids, cache=cache, **OFFSETS)
+        model(ids, **cache, **OFFSETS)
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "splinter"])  # the last does not say that it is not causal

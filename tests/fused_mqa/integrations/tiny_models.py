@@ -120,3 +120,6 @@ def _shrunk(default):
     keys |= _SPECIAL.get(default.model_type, {})
     is_derived = {name for name in keys if isinstance(getattr(type(default), name, None), property)}
     return {name: value for name, value in keys.items() if name not in is_derived}
+
+
+IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)

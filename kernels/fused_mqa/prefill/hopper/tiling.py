@@ -18,12 +18,14 @@ ROWS = 64  # one wgmma has 64 rows, so this is a warpgroup's share of a tile
 LEAST_PIECE = 8  # the keys of a page that TMA copies at a time, at least: the swizzle repeats after so many
 _BARRIER_BYTES = 2048
 _MAX_STAGES = 8
-_SHORT_KEYS, _STREAMED_KEYS = 1024, 4096
-_DRAFT_TOKENS = 64
+_SHORT_KEYS = 1024
+_DRAFT_TOKENS, _SHORT_CHUNK_TOKENS = 64, 512
+# Where each key is read once, more bytes in flight only slow the memory down.
+_STREAMED_BYTES = 128 << 10
 
 
 class PrefillShape(NamedTuple):
-    """All of a problem that the choice depends on. Its lengths come down to the last three."""
+    """All of a problem that the choice depends on. Its lengths come down to the last four."""
 
     head_dim: int
     v_dim: int
@@ -38,10 +40,12 @@ class PrefillShape(NamedTuple):
     listed: bool
     page_size: int
     halves_blocks: bool
-    """Whether a window leaves most of two whole blocks unseen, or drafts of several tiles need more stages."""
+    """Whether a window leaves most of two whole blocks unseen, or short chunks of several tiles need more stages."""
     is_small: bool
     is_short: bool
     """Whether a request may have too few tokens to fill a tile without all its heads."""
+    streams: bool
+    """Whether each request fits one warpgroup's rows."""
 
     @property
     def tile_dim(self) -> int:
@@ -123,19 +127,19 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
     entries, rows, heads, head_dim = q.shape
     # Small tiles reach SMs that would idle, and even out one short round. Over long keys they only lose the overlap.
     is_small = entries * rows * heads <= (2 if problem.max_k <= _SHORT_KEYS else 1) * ROWS * gpu.sms
-    rereads = False
+    rereads = streams = False
     if listed:  # where splits reach the SMs
-        most_rows, is_small = problem.max_q * group, is_small and problem.max_k <= _SHORT_KEYS
-        if problem.max_q <= _DRAFT_TOKENS:
-            tiles = problem.sequences * problem.kv_heads * cdiv(most_rows, 2 * ROWS)
-            keys_per_sm, rereads = tiles * problem.max_k / gpu.sms, most_rows > 2 * ROWS
-            is_small |= keys_per_sm <= _SHORT_KEYS or (most_rows <= ROWS and keys_per_sm <= _STREAMED_KEYS)
+        tokens, is_small = problem.max_q, is_small and problem.max_k <= _SHORT_KEYS
+        tiles = problem.sequences * problem.kv_heads * cdiv(tokens * group, 2 * ROWS)
+        is_brief = tokens <= _DRAFT_TOKENS and tiles * problem.max_k <= _SHORT_KEYS * gpu.sms
+        streams, rereads = tokens * group <= ROWS, tokens * group > 2 * ROWS and tokens <= _SHORT_CHUNK_TOKENS
+        is_small = is_small or is_brief or streams or tokens == 1
     qk8 = options.fp8 or options.qk_int8
     numbers = q.dtype != torch.float16, qk8, options.fp8, qk8 and _rotates_q(problem)
     mask = problem.has_left_edge, options.attention_chunk, options.softcap > 0
     may_be_short = problem.max_q < 2 * ROWS or (listed and not problem.is_even)
     is_short, is_narrow = may_be_short and group & (group - 1) > 0, listed and 0 <= options.window_size[0] < 2 * ROWS
-    sizes = is_narrow or (rereads and head_dim > 64), is_small, is_short
+    sizes = is_narrow or (rereads and head_dim > 64 and not is_small), is_small, is_short, streams
     shape = PrefillShape(head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, *sizes)
     return _configure(shape, wanted, gpu.shared_bytes)
 
@@ -164,7 +168,7 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
         block_k=block_k,
         prefetch=wanted.prefetch or 1,
         num_warpgroups=warpgroups,
-        pingpong=_best_pingpong(shape, warpgroups) if wanted.pingpong is None else wanted.pingpong,
+        pingpong=warpgroups > 1 if wanted.pingpong is None else wanted.pingpong,
         persistent=wanted.persistent is not False,
         pack_gqa=packed_heads > 1,
         path="hopper",
@@ -176,6 +180,8 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
             f"{spec.shared_bytes():,} bytes of shared memory at head_dim {shape.head_dim}; the GPU has {budget:,}"
         )
     fitting = spec.stages + (budget - spec.shared_bytes()) // spec.stage_bytes()
+    if shape.streams:
+        fitting = min(fitting, max(_STREAMED_BYTES // spec.stage_bytes(), 2))
     config = replace(config, prefetch=wanted.prefetch or min(fitting, _MAX_STAGES))
     return Tiles(config, _spec(shape, config, packed_heads, wanted))
 
@@ -200,11 +206,6 @@ def _best_warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
         return 1
     # Narrow heads wait for the exponentials and not for the tensor cores, and a third warpgroup keeps those busier.
     return 3 if shape.tile_dim == 64 and not shape.fp8 and not shape.listed else 2
-
-
-def _best_pingpong(shape: PrefillShape, warpgroups: int) -> bool:
-    """Two warpgroups with int8 scores and 16-bit values lose more by waiting for their turns than they gain."""
-    return warpgroups > (2 if shape.qk8 and not shape.fp8 else 1)
 
 
 def _packed_heads(shape: PrefillShape, pack_gqa: bool | None) -> int:
