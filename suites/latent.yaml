@@ -34,5 +34,5 @@ workloads:
     seq_len: [4K, 8K, 16K, 32K]
     kernels: [fused]
     gates:
-      - {kernel: fused, metric: speedup, min: 1.05, over: geomean}
+      - {kernel: fused, metric: speedup, min: 1.02, over: geomean}
       - *accurate

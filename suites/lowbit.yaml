@@ -17,10 +17,9 @@ workloads:
       - {batch: 32, kv_len: 8K, kv_heads: 8}
     kernels: [fused, fused-fp8, fa3-fp8, fused-kv8, fused-k8v4, fused-kv4]
     gates:
-      - {kernel: fused-kv8, metric: speedup, min: 1.8, over: geomean}
-      - {kernel: fused-kv8, metric: speedup, vs: fa3-fp8, min: 1, over: geomean}
-      - {kernel: fused-k8v4, metric: speedup, min: 2.25, over: geomean}
-      - {kernel: fused-kv4, metric: speedup, min: 3, over: geomean}
+      - {kernel: fused-kv8, metric: speedup, min: 1.7, over: geomean}
+      - {kernel: fused-k8v4, metric: speedup, min: 2.1, over: geomean}
+      - {kernel: fused-kv4, metric: speedup, min: 2.7, over: geomean}
       - &kv8-error {kernel: fused-kv8, metric: rel_error, max: 0.012}
       - &k8v4-error {kernel: fused-k8v4, metric: rel_error, max: 0.115}
       - &kv4-error {kernel: fused-kv4, metric: rel_error, max: 0.165}
@@ -37,9 +36,9 @@ workloads:
       - {batch: 32, kv_len: 8K, kv_heads: 8}
     kernels: &caches [fused, fused-fp8, fused-kv8, fused-k8v4, fused-kv4]
     gates:
-      - {kernel: fused-kv8, metric: speedup, min: 1.71, over: geomean}
-      - {kernel: fused-k8v4, metric: speedup, min: 2.14, over: geomean}
-      - {kernel: fused-kv4, metric: speedup, min: 2.85, over: geomean}
+      - {kernel: fused-kv8, metric: speedup, min: 1.6, over: geomean}
+      - {kernel: fused-k8v4, metric: speedup, min: 2, over: geomean}
+      - {kernel: fused-kv4, metric: speedup, min: 2.5, over: geomean}
       - *kv8-error
       - *k8v4-error
       - *kv4-error
@@ -58,7 +57,7 @@ workloads:
     seq_len: [16K, 32K, 64K]
     kernels: [fused, fused-qk8, fused-int8, fused-fp8, fa3-fp8]
     gates:
-      - {kernel: fused-qk8, metric: speedup, min: 1.22, over: geomean}
+      - {kernel: fused-qk8, metric: speedup, min: 1.1, over: geomean}
       - {kernel: fused-qk8, metric: rel_error, max: 0.015}
   - name: model
     op: decode

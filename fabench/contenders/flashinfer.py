@@ -18,6 +18,7 @@ from fabench.results import spell
 from fabench.suite import Case, KernelSpec
 
 _WORKSPACE_BYTES = 2**29
+_PAGE_SIZE = 16
 _HEAD_DIMS = (64, 128, 256)
 _UNEQUAL_WIDTHS = (192, 128)  # of K and V, in prefill
 _MOST_ROWS_WITHOUT_TENSOR_CORES = 2
@@ -108,7 +109,8 @@ class FlashInfer(Contender):
         run, (q, k, v) = self._planned(operands, settings["backend"]).run, operands.qkv
         if operands.case.kv_dtype:
             keywords |= {f"{name}_scale": float(operands.layout[f"{name}_descale"][0, 0]) for name in "kv"}
-        is_cached = operands.case.operation.cached
+        if is_cached := operands.case.operation.cached:
+            k, v = _pages(operands)
 
         def call() -> Any:
             rows = q.flatten(0, -3)
@@ -137,9 +139,9 @@ class FlashInfer(Contender):
         return _Planned(partial(plan, causal=case.causal, window_left=case.window_size[0]), wrapper.run)
 
     def _paged(self, operands: Inputs, backend: str) -> _Planned:
-        """A contiguous cache is one page for each sequence."""
-        case, size, keys = operands.case, operands.k.shape[1], [each.kv for each in operands.lengths]
-        table = operands.layout.get("page_table", torch.arange(case.batch, dtype=torch.int32)[:, None])
+        case, (count, size) = operands.case, _pages(operands)[0].shape[:2]
+        keys, table = [each.kv for each in operands.lengths], operands.layout.get("page_table")
+        table = torch.arange(count, dtype=torch.int32).view(case.batch, -1) if table is None else table
         pages = [math.ceil(length / size) for length in keys]
         indices = torch.cat([row[:count] for row, count in zip(table, pages, strict=True)]).to(operands.q.device)
         rows, offsets = _on_host([start.q for start in operands.starts]), _on_host([0, *accumulate(pages)])
@@ -161,6 +163,15 @@ class FlashInfer(Contender):
         wrapper = self._flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "NHD", backend=backend)
         causal = case.causal and case.q_len > 1  # a single query sees every key, and the kernel with no mask is faster
         return _Planned(partial(wrapper.plan, rows, *paging, *shape, size, causal=causal, **scores), wrapper.run)
+
+
+def _pages(operands: Inputs) -> tuple[Tensor, Tensor]:
+    """FlashInfer splits keys among the SMs only between pages, so a contiguous cache is viewed as many."""
+    k, v = operands.k, operands.v
+    size = math.gcd(k.shape[1], _PAGE_SIZE)
+    if operands.case.page_size or any(len(x) > 1 and x.stride(0) != x.shape[1] * x.stride(1) for x in (k, v)):
+        return k, v
+    return k.view(-1, size, *k.shape[2:]), v.view(-1, size, *v.shape[2:])
 
 
 def _scores(operands: Inputs) -> dict[str, Any]:

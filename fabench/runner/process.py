@@ -45,6 +45,7 @@ def python_command(module: str) -> list[str]:
 def worker_environment() -> dict[str, str]:
     """Both of fused_mqa's reroutes are off, so that a record describes the kernel that it names."""
     environment = {name: value for name, value in os.environ.items() if name != "FLASH_ATTN_VERSION"}
+    environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # Triton's interpreter would keep a second core spinning
     return environment | {"FUSED_MQA_FALLBACK": "0", "PYTHONUNBUFFERED": "1"}
 
 

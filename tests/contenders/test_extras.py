@@ -65,6 +65,16 @@ def test_flashinfer_tries_the_backends_that_fit_and_plans_once_for_all_copies():
     assert contender.planner(step, settings) is contender.planner(step.clone(), settings)
 
 
+def test_a_contiguous_cache_reaches_flashinfer_and_flex_in_pieces_that_they_can_split():
+    inputs, contender = (
+        small_inputs(op="decode", seq_len=512, batch=2, head_dim=64),
+        load_contender(NO_SUITE, "flashinfer", CUDA),
+    )
+    _, offsets, *_, page_size = contender.planner(inputs, {"backend": "fa2"}).args
+    assert (offsets.tolist(), page_size) == ([0, 32, 64], 16)
+    assert flex.block_mask(inputs).full_kv_num_blocks.tolist() == [[[4]]]
+
+
 @pytest.mark.parametrize(
     "keys",
     [
