@@ -29,5 +29,5 @@ def test_the_page_shows_the_example_as_it_is():
 def test_the_manual_defines_every_figure_and_states_the_tolerances():
     page = "".join((DOCS / f"{name}.md").read_text() for name in ("metrics", "models", "checking"))
     assert [metric for metric in METRICS if f"`{metric}`" not in page] == []
-    stated = re.findall(r"^\| (fp16|bf16|fp8) \| ([\d.]+) \|", page, re.MULTILINE)
+    stated = re.findall(r"^\| (fp16|bf16|fp8|qk8|int8|k8v4|int4) \| ([\d.]+) \|", page, re.MULTILINE)
     assert {precision: float(value) for precision, value in stated} == TOLERANCES

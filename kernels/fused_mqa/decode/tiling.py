@@ -92,7 +92,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     key_bytes = block_d * (codes.keys.bits + codes.values.bits) // 8 if codes else 2 * block_d * shape.element_size
     # With pages, each key that a thread loads has an address of its own, and one warpgroup runs out of registers.
     is_cramped = shape.paged and block_q >= 32 and key_bytes >= 512
-    is_tight = is_cramped and (block_q, block_d) == (32, 128)  # and yet quicker on one, with halved tiles for drafts
+    is_tight = is_cramped and (block_q, block_d) == (32, 128)  # but one has room for halved tiles
     is_large = block_q * block_d > 64 * 256 or block_q >= 128 or (is_cramped and not is_tight)
     warps = 4 * (config.num_warpgroups or (2 if is_large else 1))
     # Where a part of V is no wider than the tile is tall, Triton deals out rows, 16 to a warp. Further warps would
@@ -110,7 +110,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
         return max(in_loop, 2 * (block_d + block_q) * block_d // codes.values.parts if codes else 0) + 4096
 
     most_keys, depth = (config.block_k, 2) if config.block_k else _best_keys(shape, block_q, block_d, load)
-    most_keys = 64 if warps < 4 or (is_tight and shape.q_len > 1) else most_keys
+    most_keys = 64 if warps < 4 or (is_tight and warps == 4) else most_keys
     prefetch = config.prefetch or depth
     sizes = [config.block_k] if config.block_k else [size for size in (128, 64, 32) if size <= most_keys]
     if block_d > 256 and not config.block_k:  # more keys would not fit the registers

@@ -99,7 +99,7 @@ def offsets(lengths, device):
 
 
 def rel_error(out, exact):
-    return float((out.double() - exact).norm() / exact.norm().clamp(min=1e-30))
+    return float(((out.double() - exact).norm() / exact.norm().clamp(min=1e-30)).detach())
 
 
 def exact_attention(q, k, v, **options):

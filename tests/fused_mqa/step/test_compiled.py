@@ -54,8 +54,9 @@ def test_a_mixed_step_neither_spills_in_a_loop_nor_serialises(options, names):
 
 
 def test_no_number_of_tokens_compiles_a_kernel_of_its_own():
-    kernels = in_compiler(step, {}, [(2112, 2048), (577, 512), (4097, 4000)])
-    assert len(kernels) == 3 * len(LISTED) and len({tuple(kernel.sass) for kernel in kernels}) == len(LISTED)
+    for chunks in ([(2112, 2048), (577, 513), (4097, 4000)], [(576, 512), (193, 129), (364, 300)]):  # long, and short
+        kernels = in_compiler(step, {}, chunks)
+        assert len(kernels) == 3 * len(LISTED) and len({tuple(kernel.sass) for kernel in kernels}) == len(LISTED)
 
 
 def test_the_bounds_leave_out_the_kernels_that_would_have_nothing_to_do():
