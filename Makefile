@@ -18,13 +18,16 @@ NEWEST := $(VENV)/triton-newest
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 TRITON := $(shell grep '^triton==' constraints/gpu.txt)
 
-.PHONY: sweep test test-newest test-cluster test-models lint install schema
+.PHONY: sweep test test-long test-newest test-cluster test-models lint install schema
 
 sweep: $(INSTALLED)
 	$(BIN)/fabench sweep $(SUITE) $(ARGS)
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -m "not long" $(ARGS)
+
+test-long: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -m long $(ARGS)
 
 test-newest: $(INSTALLED) $(NEWEST)/triton
 	PYTHONPATH=$(NEWEST) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -k "test_compiled or test_smoke" $(ARGS)

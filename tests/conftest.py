@@ -16,6 +16,16 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks what `make test-long` runs: compiling for SM90, and without a GPU the widest sweeps of cases."""
+    for item in items:
+        is_sweep = item.originalname in ("test_a_right_kernel_passes", "test_is_right")
+        is_8_bit_sweep = "prefill/test_results" in item.nodeid and any(x in item.name for x in ("-fp8-", "-qk8-"))
+        if item.path.name == "test_compiled.py" or (not HAS_GPU and (is_sweep or is_8_bit_sweep)):
+            item.add_marker("long")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA GPU")
