@@ -139,9 +139,9 @@ class FlashInfer(Contender):
         return _Planned(partial(plan, causal=case.causal, window_left=case.window_size[0]), wrapper.run)
 
     def _paged(self, operands: Inputs, backend: str) -> _Planned:
-        case, (count, size) = operands.case, _pages(operands)[0].shape[:2]
+        case, (all_pages, size) = operands.case, _pages(operands)[0].shape[:2]
         keys, table = [each.kv for each in operands.lengths], operands.layout.get("page_table")
-        table = torch.arange(count, dtype=torch.int32).view(case.batch, -1) if table is None else table
+        table = torch.arange(all_pages, dtype=torch.int32).view(case.batch, -1) if table is None else table
         pages = [math.ceil(length / size) for length in keys]
         indices = torch.cat([row[:count] for row, count in zip(table, pages, strict=True)]).to(operands.q.device)
         rows, offsets = _on_host([start.q for start in operands.starts]), _on_host([0, *accumulate(pages)])

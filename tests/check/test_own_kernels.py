@@ -48,7 +48,7 @@ def test_is_right(kind, kernel, device):
     )
     with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None), torch.no_grad():
         if kernel == "fused-fp8" and kind.startswith(NOT_IN_FP8):
-            with pytest.raises((Unsupported, UnsupportedError)):
+            with pytest.raises(UnsupportedError if kind == "step-latent" else Unsupported):
                 probe(contender, cases[0], seed=0)
             return
         findings = [probe(contender, case, seed=0) for case in cases]

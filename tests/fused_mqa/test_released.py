@@ -65,9 +65,8 @@ def test_signatures(name):
     parameters = inspect.signature(target).parameters.values()
     spelled = {str(each.replace(annotation=each.empty)).replace(" ", ""): each for each in parameters}
     positional, keywords = (part.split() for part in SIGNATURES[name])
-    assert [text for text, each in spelled.items() if each.kind is each.POSITIONAL_OR_KEYWORD][
-        : len(positional)
-    ] == positional
+    gained = ["format=None"] if name.endswith("FusedCache") else []
+    assert [text for text, each in spelled.items() if each.kind is each.POSITIONAL_OR_KEYWORD] == positional + gained
     assert set(keywords) <= spelled.keys()
     added = [each for text, each in spelled.items() if text not in positional + keywords]
     assert all(each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in added)

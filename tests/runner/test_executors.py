@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,7 +68,7 @@ def finish(sweep, folder, meanwhile=lambda: None):
         finally:
             sweep.kill()
     assert sweep.returncode == 0, out + err
-    assert out.startswith("suite: ") and "x CPU" in out.splitlines()[0] and out.splitlines()[-1].startswith("PASSED")
+    assert re.match(r"suite: \d x CPU, ", out) and out.splitlines()[-1].startswith("PASSED")
     run = read_run(folder / "run")
     assert run.finished and [record.status for record in run.records] == ["ok"] * 8
     assert len((folder / "run/results.jsonl").read_text().splitlines()) == 8 + 2

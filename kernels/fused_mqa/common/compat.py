@@ -33,7 +33,8 @@ def specialised(function: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
 
 def pin_key(function: Any) -> None:
     """Gives a kernel one key in Triton's cache. Under 3.6 that depends on which kernels the process has run before."""
-    if RELEASE == (3, 6) and isinstance(function, triton.JITFunction) and function.cache_key:
+    if RELEASE == (3, 6) and isinstance(function, triton.JITFunction):
+        _ = function.cache_key  # which also records the globals that Triton checks at each dispatch
         function.hash = _digest(function)
 
 

@@ -16,7 +16,7 @@ _TILE_SIZES = (16, 32, 64, 128, 256)
 _MERGED_VALUES = 2048
 _MERGING_PROGRAMS = 1024
 _IDLE_WORKERS = 1 / 32
-# A taller tile would take wgmma, with which Triton 3.6 miscompiles the loop over 4-bit codes.
+# Under Triton 3.6 a taller tile, which takes wgmma, gives NaN or faults over 4-bit codes. Under 3.9 it does not.
 _MOST_ROWS_OVER_CODES = 32
 
 

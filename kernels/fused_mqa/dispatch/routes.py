@@ -69,7 +69,7 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
     if problem.format:
         return _over_codes(problem, wanted, gpu, hopper)
     if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS:
-        return Route(tiling.configure(problem, wanted, gpu, 1))
+        return decode_alone(problem, wanted, gpu)
     if _is_plain_prefill(problem, gpu):
         return Route(in_place=prefill.configure(problem, wanted, gpu, hopper))
     if _suits_prefill(problem, gpu, hopper):

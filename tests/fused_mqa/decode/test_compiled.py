@@ -54,7 +54,7 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
     # The only narrow loads are a tile's scales and its pages.
     assert len(copies) >= 8
     assert sum(".128" not in line for line in copies) == options.get("fp8", 0)
-    assert sum("LDG." in line for line in loop) <= 8 * ("page_size" in options)
+    assert sum("LDG." in line for line in loop) == 4 * ("page_size" in options)  # 64 keys in pages of 16
     assert not any("LDS.U8" in line or "LDS.U16" in line for line in loop)
     for kernel in (append, attend, combine, advance):
         assert kernel.spill_bytes == 0

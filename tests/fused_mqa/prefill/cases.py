@@ -141,6 +141,7 @@ def check(out, lse, q, k, v, **options):
     fp8, eight_bit = options.get("fp8", False), options.get("fp8") or options.get("qk_int8")
     if eight_bit and "sinks" in mask:  # which would notice that `round_trip` has smoothed K
         assert rel_error(out, exact) <= (FP8_KERNEL_ERROR if fp8 else 0.02)
+        assert ((out - exact).norm(dim=-1) <= 0.25 * exact.norm(dim=-1) + 1e-6).all()
     elif eight_bit:
         rounding = {name: options[name] for name in options.keys() - {"fp8", *MASK_OPTIONS[:-1]}}
         rounded = exact_attention(*fused_mqa.round_trip(q, k, v, fp8=fp8, **rounding), **mask)
