@@ -84,12 +84,12 @@ def flush(sums: Sums, staging: gl.shared_memory_descriptor, spec: gl.constexpr) 
     """
     out, total = both_levels(sums, staging, spec)
     if spec.overlap:
-        flushed = Sums(sums.reference, sums.out, sums.total, False, out, total)
+        flushed = Sums(sums.reference, sums.out, sums.total, False, out, total, sums.peak)
     else:
         tma.store_wait(0)
         barrier()
         _means(staging).store((out * by_row(gl.where(total == 0, 0.0, 1 / total), out)).to(gl.float16))
-        flushed = Sums(sums.reference, gl.zeros_like(out), sums.total, False, True, total)
+        flushed = Sums(sums.reference, gl.zeros_like(out), sums.total, False, True, total, sums.peak)
     return flushed
 
 

@@ -116,4 +116,4 @@ def finish_values(sums: Sums, pending: gl.tuple, spec: gl.constexpr) -> Sums:
         out, total = warpgroup_mma_wait(0, deps=[out, total])
     else:
         out = warpgroup_mma_wait(0, deps=[out])
-    return Sums(sums.reference, out, total, True, sums.kept, sums.kept_total)
+    return Sums(sums.reference, out, total, True, sums.kept, sums.kept_total, sums.peak)

@@ -3,8 +3,11 @@
 Any reference gives the same result as a row's maximum, as long as no weight overflows. So only an online step looks
 for the maximum. A fixed step keeps the reference and reports when a weight may not fit P's type. The block is then
 repaired, by scaling its weights and the sums down, or if even the wide weights overflowed, redone as an online
-step. The reference never exceeds the maximum, so no more is lost to underflow than with online steps throughout. In
-bf16, whose range is float32's, it may by five octaves.
+step. In FP8 the reference never exceeds the maximum.
+
+In 16 bits a repair lifts every row's reference to the most that a lane's weights have added up to in one block, which
+makes the next repair rare. That is up to five octaves above the maximum, but never above the row's total, which is all
+that online steps would promise about underflow.
 
 Weights are float32, or in FP8 e5m2 codes, two to an int32.
 """
@@ -35,6 +38,8 @@ class Sums(NamedTuple):
     kept: gl.tensor
     """FP8's second level of `out`; or, where that lies in shared memory, whether it holds anything."""
     kept_total: gl.tensor
+    peak: gl.tensor
+    """In 16 bits, the most that a block has added to each part of `total`."""
 
 
 @gluon.constexpr_function
@@ -106,10 +111,7 @@ def repair(sums: Sums, weights: gl.tensor, added: gl.tensor, spec: gl.constexpr)
         rise = gl.convert_layout(octaves, sums.reference.type.layout, assert_trivial=True).to(gl.float32)
         shrink = gl.exp2(-rise)
     else:
-        # A lane's sum is at hand, and at most 32 times its largest weight. Only bf16 has the range to spare.
-        # As integers, three weights are compared at a time.
-        bits = (added if spec.bf16 else weights).to(gl.int32, bitcast=True)
-        largest = gl.max(bits, axis=1).to(gl.float32, bitcast=True)
+        largest = gl.max(gl.maximum(sums.peak, added), axis=1)
         largest = gl.maximum(gl.convert_layout(largest, sums.reference.type.layout, assert_trivial=True), 1.0)
         rise, shrink = gl.log2(largest), 1 / largest
         weights, added = weights * shrink[:, None], added * by_row(shrink, added)
@@ -119,9 +121,10 @@ def repair(sums: Sums, weights: gl.tensor, added: gl.tensor, spec: gl.constexpr)
 @gluon.jit
 def count(sums: Sums, added: gl.tensor, spec: gl.constexpr) -> Sums:
     """Adds a block's weights to the total. In FP8 the tensor cores do that, along with P x V."""
-    return (
-        sums if spec.fp8 else Sums(sums.reference, sums.out, sums.total + added, sums.begun, sums.kept, sums.kept_total)
-    )
+    if not spec.fp8:
+        total, peak = sums.total + added, gl.maximum(sums.peak, added)
+        sums = Sums(sums.reference, sums.out, total, sums.begun, sums.kept, sums.kept_total, peak)
+    return sums
 
 
 @gluon.jit
@@ -150,14 +153,15 @@ def operand(weights: gl.tensor, spec: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _empty(reference: gl.tensor, out: gl.tensor, total: gl.tensor, spec: gl.constexpr) -> Sums:
     kept = gl.zeros_like(out) if spec.fp8 and spec.overlap else False
-    return Sums(reference, out, total, False, kept, gl.zeros_like(reference))
+    return Sums(reference, out, total, False, kept, gl.zeros_like(reference), False if spec.fp8 else total)
 
 
 @gluon.jit
 def _raised(sums: Sums, reference: gl.tensor, shrink: gl.tensor, spec: gl.constexpr) -> Sums:
     out, total = sums.out * by_row(shrink, sums.out), sums.total * by_row(shrink, sums.total)
     kept = sums.kept * by_row(shrink, sums.kept) if spec.fp8 and spec.overlap else sums.kept
-    return Sums(reference, out, total, sums.begun, kept, sums.kept_total * shrink)
+    peak = False if spec.fp8 else sums.peak * by_row(shrink, sums.peak)
+    return Sums(reference, out, total, sums.begun, kept, sums.kept_total * shrink, peak)
 
 
 @gluon.jit
