@@ -56,6 +56,24 @@ def power_of_two_above(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # NumPy warns of a 0
+        result = tl.where(x == 0, float("-inf"), tl.log2(tl.where(x == 0, 1, x)))
+    else:
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        result = 1 / x
+    else:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
 def add_sink(lse: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The share of the weight that a row's keys keep beside its sink, and its LSE then. Both LSEs are in base 2."""
     sink = sink.to(tl.float32) * LOG2_E

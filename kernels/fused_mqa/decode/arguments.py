@@ -41,6 +41,7 @@ class DecodeSpec:
     format: CacheFormat | None
     gain: float  # of the rotation that is taken off the output
     sums_late: bool  # summing along the keys may cross warps; under 16 bits that waits until the loop is over
+    stages: int  # the tiles in shared memory
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,6 @@ class Walk(NamedTuple):
     end_tile: Any
     stride: Any
     extent: Any
-    tokens: Any  # of the query rows
 
 
 class Rotations(NamedTuple):

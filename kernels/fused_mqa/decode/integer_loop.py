@@ -14,19 +14,16 @@ import triton
 import triton.language as tl
 
 from fused_mqa.common.addressing import Cache, View, element_pointers, find_blocks, token_offsets, within
-from fused_mqa.common.primitives import INTERPRETED, LOG2_E, dot, narrow, tanh
+from fused_mqa.common.primitives import LOG2_E, dot, log2, narrow, reciprocal, tanh
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Factors, Sizes, Walk
 from fused_mqa.formats.integer import words
 from fused_mqa.formats.integer.words import UNIT
 
-# Rows are scaled to this before they are rounded to 16 bits, far from both ends of float16's range.
-_ROW_SIZE = tl.constexpr(2.0**12)
-
 
 @triton.jit
 def attend(
-    q: View, q_rows: tl.tensor, live: tl.tensor, cache: Cache, factors: Factors, sizes: Sizes, walk: Walk,
+    q: View, q_rows: tl.tensor, tokens: tl.tensor, cache: Cache, factors: Factors, sizes: Sizes, walk: Walk,
     spec: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The output and the LSE, in base 2, of the rotated queries at offsets `q_rows`."""
@@ -36,8 +33,8 @@ def attend(
     V_PARTS: tl.constexpr = V.parts
     ROWS: tl.constexpr = spec.block_q
     KEYS: tl.constexpr = spec.block_k
-    row, kv_head, first_tile, end_tile, stride, extent, tokens = walk
-    first, end = extent.first, extent.end
+    row, kv_head, first_tile, end_tile, stride, extent = walk
+    first, end, live = extent.first, extent.end, tokens < extent.queries.length
     row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
     scale = factors.scale / factors.softcap if spec.softcap else factors.scale * LOG2_E
 
@@ -65,14 +62,14 @@ def attend(
         scores = scores * k_step * q_unit
         if spec.softcap:
             scores = tanh(scores + shift[:, None]) * (factors.softcap * LOG2_E)
-        scores += _log2(v_step)
+        scores += log2(v_step)
         if spec.row_mask:
             visible = (keys[None, :] >= row_first[:, None]) & (keys[None, :] <= row_last[:, None])
             scores = tl.where(visible, scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
-        weights = probs * _reciprocal(v_step + 2.0**-100)
+        weights = probs * reciprocal(v_step + 2.0**-100)
         top, totals = new_top, totals * decay + (weights if spec.sums_late else tl.sum(weights, 1, keep_dims=True))
         probs = probs.to(tl.float16)
         # The middle comes off in every tile: the tensor cores round towards zero, which would bias a large sum.
@@ -115,7 +112,7 @@ def _load_queries(
         if centre is not None:
             shifts += x * tl.load(centre + kv_head * spec.head_dim + dims[None, :], exists, other=0.0)
     operands: tl.tuple = ()
-    unit, sums = _unit_of(sizes), zeros
+    unit, sums = words.unit_of(sizes), zeros
     for part in tl.static_range(PARTS):
         operands += ((parts[part] * (1 / (unit * K.gains[part]))).to(tl.float16),)
         sums += operands[part].to(tl.float32) * K.gains[part]
@@ -141,33 +138,8 @@ def _turned_back(parts: tl.tuple, factor: tl.tensor, hadamard: tl.tensor, spec: 
     sizes = tl.abs(parts[0]) * (1 / V.gains[0])
     for part in tl.static_range(1, V_PARTS):
         sizes = tl.maximum(sizes, tl.abs(parts[part]) * (1 / V.gains[part]))
-    unit, out = _unit_of(sizes), tl.zeros([sizes.shape[0], sizes.shape[1] * V_PARTS], tl.float32)
+    unit, out = words.unit_of(sizes), tl.zeros([sizes.shape[0], sizes.shape[1] * V_PARTS], tl.float32)
     for part in tl.static_range(V_PARTS):
         matrix = words.turning_back(hadamard, part, V, spec.head_dim, spec.block_d)
         out = dot(narrow(parts[part] * (1 / (unit * V.gains[part])), matrix.dtype), matrix, out)
     return out * (unit * factor[:, None] * spec.gain)
-
-
-@triton.jit
-def _unit_of(sizes: tl.tensor) -> tl.tensor:
-    """A column of powers of two, in which each row's largest size is about `_ROW_SIZE`."""
-    largest = tl.maximum(tl.max(sizes, 1, keep_dims=True), 1e-30)
-    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * (1 / _ROW_SIZE)
-
-
-@triton.jit
-def _log2(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # NumPy warns of a 0
-        result = tl.where(x == 0, float("-inf"), tl.log2(tl.where(x == 0, 1, x)))
-    else:
-        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
-    return result
-
-
-@triton.jit
-def _reciprocal(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        result = 1 / x
-    else:
-        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
-    return result

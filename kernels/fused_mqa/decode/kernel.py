@@ -1,20 +1,12 @@
-"""The split-KV attention kernel.
-
-A program is one worker on one row tile: a block of query rows that share a KV head, `spec.pack` heads for each query
-token. The row tiles of a worker read the same positions at the same time, which keeps DRAM pages open.
-"""
-
-from typing import NamedTuple
+"""The split-KV attention kernel, in plain Triton."""
 
 import triton
 import triton.language as tl
 
-from fused_mqa.common import unowned
 from fused_mqa.common.addressing import (
     Cache,
     Descale,
     View,
-    cache_row,
     element_pointers,
     find_blocks,
     load_descale,
@@ -22,30 +14,14 @@ from fused_mqa.common.addressing import (
     token_offsets,
     within,
 )
-from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink, dot, narrow, tanh
-from fused_mqa.common.sequences import highest_key, lowest_key
-from fused_mqa.decode import integer_loop, scheduler
-from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes, Walk
+from fused_mqa.common.primitives import LOG2_E, dot, narrow, tanh
+from fused_mqa.decode import integer_loop, pieces, scheduler
+from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes
+from fused_mqa.decode.pieces import RowTile, Share
 from fused_mqa.decode.scheduler import Extent
 from fused_mqa.formats.cache import SCALE_UNIT, widen_byte
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import pdl
-
-
-class _Share(NamedTuple):
-    """A worker's tiles of one sequence: those in `range(skip, stop, stride)`, counted from its first."""
-
-    skip: tl.tensor
-    stop: tl.tensor
-    stride: tl.tensor
-    is_whole: tl.tensor
-    slot: tl.tensor
-    """Unless it is whole, where the result goes among the partial ones."""
-
-
-class _RowTile(NamedTuple):
-    first_head: tl.tensor
-    first_row: tl.tensor
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -57,89 +33,26 @@ def attend_kernel(
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
     factors = Factors(q_descale, k_descale, v_descale, centre, hadamard, sinks, scale, softcap)
-    HEAD_BLOCKS: tl.constexpr = spec.heads // spec.pack
-    first_head, worker = tl.program_id(0) % HEAD_BLOCKS * spec.pack, tl.program_id(0) // HEAD_BLOCKS
-    first_row = 0
-    if spec.tall:
-        row_blocks = tl.cdiv(q_len * spec.pack, spec.block_q)
-        first_row, worker = worker % row_blocks * spec.block_q, worker // row_blocks
-    row_tile = _RowTile(first_head, first_row)
-    # One of our own kernels has itself waited for its predecessors. The append kernel leaves the lengths alone, so it
-    # is awaited in `_attend_piece`. The prefill kernel writes other rows, so this one fills the SMs that it leaves.
-    pdl.await_previous_kernel(spec.hopper and spec.follows == "")
-    pdl.release_next_kernel(spec.hopper)
-
-    if spec.batch_block:
-        b_first, b_end, skip, budget = scheduler.persistent_share(lengths, sizes, worker, spec)
-        # What the integer loop hoisted out of here would cost it registers.
-        for step in tl.range(b_end - b_first, disable_licm=spec.format is not None):
-            b = b_first + step
-            extent = scheduler.extent_of(lengths, sizes, b, spec)
-            tiles = scheduler.shared_tiles(extent, lengths, sizes, spec)
-            take = tl.minimum(tiles - skip, budget)
-            share = _Share(skip, skip + take, 1, take == tiles, scheduler.partial_slot(worker, b, spec))
-            _attend_share(q, cache, lengths, factors, results, sizes, row_tile, b, extent, share, spec)
-            skip, budget = tl.zeros_like(skip), budget - take
-    else:
-        b = worker // workers
-        extent = scheduler.extent_of(lengths, sizes, b, spec)
-        tiles, skip = scheduler.shared_tiles(extent, lengths, sizes, spec), worker - b * workers
-        if skip < tiles:
-            share = _Share(skip, tiles, workers, tl.minimum(tiles, workers) == 1, worker.to(tl.int64))
-            _attend_share(q, cache, lengths, factors, results, sizes, row_tile, b, extent, share, spec)
-
-    if lengths.cu_q is not None:
-        out_rows = unowned.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
-        unowned.clear(out_rows, results.lse, lengths.cu_q, batch, q_rows, spec.heads, tl.arange(0, spec.block_d))
-    if tl.program_id(0) == 0:  # the next kernel waits for this one alone
-        pdl.await_previous_kernel(spec.hopper and spec.follows == "prefill")
-
-
-@triton.jit
-def _attend_share(
-    q: View, cache: Cache, lengths: Lengths, factors: Factors, results: Destinations, sizes: Sizes, row_tile: _RowTile,
-    b: tl.tensor, extent: Extent, share: _Share, spec: tl.constexpr,
-) -> None:  # fmt: skip
-    if lengths.cu_q is None and lengths.used_q is None:
-        _attend_piece(q, cache, factors, results, sizes, row_tile, b, extent, share, spec)
-    elif spec.leaves_long:
-        if share.skip < share.stop:
-            _attend_piece(q, cache, factors, results, sizes, row_tile, b, extent, share, spec)
-    else:  # one round, unless the sequence has more queries than the host expected
-        is_long = extent.queries.length > sizes.q_len
-        for index in tl.range(tl.cdiv(extent.queries.length, sizes.q_len), disable_licm=True):
-            part = scheduler.part_of(extent, index * sizes.q_len, sizes, spec)
-            stop = tl.where(is_long, scheduler.count_tiles(part, spec), share.stop)
-            stride = 1 if spec.batch_block else tl.where(is_long, 1, share.stride)
-            own = _Share(share.skip, stop, stride, share.is_whole, share.slot)
-            _attend_piece(q, cache, factors, results, sizes, row_tile, b, part, own, spec)
+    sequences, dims = tl.arange(0, spec.batch_block or 1), tl.arange(0, spec.block_d)
+    pieces.attend_to_all(_attend_piece, q, cache, factors, results, lengths, sizes, sequences, dims, spec)
 
 
 @triton.jit
 def _attend_piece(
-    q: View, cache: Cache, factors: Factors, results: Destinations, sizes: Sizes, row_tile: _RowTile, b: tl.tensor,
-    extent: Extent, share: _Share, spec: tl.constexpr,
+    q: View, cache: Cache, factors: Factors, results: Destinations, sizes: Sizes, row_tile: RowTile, b: tl.tensor,
+    extent: Extent, share: Share, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to a share of sequence b's tiles, and stores the result."""
-    span, first, end, origin, diagonal = extent
-    first_head, first_row = row_tile
-    stride = share.stride
-    kv_head, row = first_head // (spec.heads // spec.kv_heads), cache_row(cache, b)
-    first_tile, end_tile = first // spec.block_k + share.skip, first // spec.block_k + share.stop
-    if spec.tall and spec.row_mask:  # skip the tiles that none of this row tile's rows sees
-        earliest = origin + lowest_key(diagonal + first_row // spec.pack, sizes.left, spec.chunk)
-        latest = diagonal + tl.minimum((first_row + spec.block_q - 1) // spec.pack, span.length)
-        first_tile += tl.cdiv(tl.maximum(earliest // spec.block_k - first_tile, 0), stride) * stride
-        end_tile = tl.minimum(end_tile, (origin + highest_key(latest, sizes.right, spec.chunk)) // spec.block_k + 1)
+    span, first, end = extent.queries, extent.first, extent.end
+    walk = pieces.walk_of(cache, sizes, row_tile, b, extent, share, spec)
+    row, kv_head, first_tile, end_tile, stride, _ = walk
     pdl.await_previous_kernel(spec.hopper and spec.follows == "append")
 
-    rows = first_row + tl.arange(0, spec.block_q)
-    tokens, heads = rows // spec.pack, first_head + rows % spec.pack
+    tokens, heads = pieces.rows_of(row_tile, tl.arange(0, spec.block_q), spec)
     dims, live = tl.arange(0, spec.block_d), tokens < span.length
     if spec.format is not None:
         q_rows = row_offsets(q, span.entry, span.start + tokens, heads)
-        walk = Walk(row, kv_head, first_tile, end_tile, stride, extent, tokens)
-        out, lse = integer_loop.attend(q, q_rows, live, cache, factors, sizes, walk, spec)
+        out, lse = integer_loop.attend(q, q_rows, tokens, cache, factors, sizes, walk, spec)
         out = words.saturated(out, results.out.dtype.element_ty)
     else:
         scale, softcap = factors.scale, factors.softcap
@@ -219,26 +132,7 @@ def _attend_piece(
         lse = tl.where(total == 0, float("-inf"), top + tl.log2(tl.where(total == 0, 1, total)))
         if factors.centre is not None and not spec.softcap:
             lse += shift
-    if factors.sinks is not None:  # they count once, with the sequence's first tile
-        kept, lse = add_sink(lse, tl.load(factors.sinks + heads, live & (share.skip == 0), other=float("-inf")))
-        out *= kept[:, None]
-
-    in_value = within(dims, spec.v_dim)[None, :]
-    index, entry = tokens * spec.heads + heads, span.entry.to(tl.int64)
-    if spec.split and not share.is_whole:
-        slots = scheduler.count_slots(sizes, spec)
-        at = index * slots + share.slot
-        tl.store(results.partials + at[:, None] * spec.v_dim + dims, out, live[:, None] & in_value)
-        tl.store(results.partials + slots * sizes.q_len * spec.heads * spec.v_dim + at, lse, live)
-    else:
-        at = (entry * sizes.q_rows + span.start) * spec.heads + index
-        tl.store(
-            results.out + at[:, None] * spec.v_dim + dims,
-            narrow(out, results.out.dtype.element_ty),
-            live[:, None] & in_value,
-        )
-        if results.lse is not None:
-            tl.store(results.lse + (entry * spec.heads + heads) * sizes.q_rows + span.start + tokens, lse * LN_2, live)
+    pieces.store(out, lse, factors, results, sizes, span, share, tokens, heads, dims, spec)
 
 
 @triton.jit

@@ -19,6 +19,7 @@ from fused_mqa.config import padded_dim
 from fused_mqa.decode.append import BLOCK_ROWS, advance_kernel, append_kernel
 from fused_mqa.decode.arguments import AppendSpec, CombineSpec, DecodeSpec, Destinations, Lengths, Rotations, Sizes
 from fused_mqa.decode.combine import combine_kernel
+from fused_mqa.decode.hopper.kernel import attend_to_codes_kernel
 from fused_mqa.decode.kernel import attend_kernel
 from fused_mqa.decode.tiling import DecodeShape, Tiling, combine_tile
 from fused_mqa.formats import rotation
@@ -321,15 +322,13 @@ def _kernels(
         format=shape.format,
         gain=gain,
         sums_late=shape.element_size == 1 and tiling.block_q < (min(32, 16 * tiling.warps) if shape.format else 64),
+        stages=tiling.prefetch,
     )
     # Triton keeps one buffer fewer than it has stages.
     stages = tiling.prefetch + 1
-    # Programs that share an SM leave registers for the combine kernel, which does its arithmetic while they run.
-    is_crowded = shape.format is not None and tiling.block_q * tiling.block_d > 32 * 128
-    registers = 208 if tiling.per_sm > 1 and not is_crowded else 255
-    attend = kernel(
-        attend_kernel, spec, launch_pdl=hopper, num_warps=tiling.warps, num_stages=stages, maxnreg=registers
-    )
+    function = attend_to_codes_kernel if shape.keys_are_rows else attend_kernel
+    options = {"num_warps": tiling.warps, "num_stages": stages, "maxnreg": tiling.registers}
+    attend = kernel(function, spec, launch_pdl=hopper, **options)
     workers = tiling.workers * (1 if tiling.persistent else shape.batch)
 
     rows, jobs = shape.q_len * shape.heads, min(shape.batch, workers - 1)

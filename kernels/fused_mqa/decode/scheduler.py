@@ -103,9 +103,8 @@ def shared_tiles(extent: Extent, lengths: Lengths, sizes: Sizes, spec: tl.conste
 
 
 @triton.jit
-def _end_to_end(lengths: Lengths, sizes: Sizes, spec: tl.constexpr) -> tuple:
+def _end_to_end(lengths: Lengths, sizes: Sizes, b: tl.tensor, spec: tl.constexpr) -> tuple:
     """Each sequence's `[start, stop)` among the batch's tiles, and the tiles per worker."""
-    b = tl.arange(0, spec.batch_block)
     extents = extent_of(lengths, sizes, tl.minimum(b, sizes.batch - 1), spec)
     tiles = tl.where(b < sizes.batch, shared_tiles(extents, lengths, sizes, spec), 0)
     stop = tl.cumsum(tiles, 0)
@@ -113,9 +112,9 @@ def _end_to_end(lengths: Lengths, sizes: Sizes, spec: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def persistent_share(lengths: Lengths, sizes: Sizes, worker: tl.tensor, spec: tl.constexpr) -> tuple:
+def persistent_share(lengths: Lengths, sizes: Sizes, worker: tl.tensor, b: tl.tensor, spec: tl.constexpr) -> tuple:
     """The worker's sequences `[b, b_end)`, how many tiles of the first belong to others, and its tiles in all."""
-    start, stop, share = _end_to_end(lengths, sizes, spec)
+    start, stop, share = _end_to_end(lengths, sizes, b, spec)
     done = stop <= worker * share
     reached = (start < (worker + 1) * share) & (start < stop)
     if lengths.cu_q is None and lengths.used_q is None:
@@ -123,7 +122,7 @@ def persistent_share(lengths: Lengths, sizes: Sizes, worker: tl.tensor, spec: tl
         counts = tl.sum(done.to(tl.int32) + (reached.to(tl.int32) << 16))
         b_first, b_end = counts & 0xFFFF, counts >> 16
     else:  # sequences without tiles may lie among them
-        b_first, b_end = tl.sum(done.to(tl.int32)), tl.max(tl.where(reached, tl.arange(0, spec.batch_block) + 1, 0))
+        b_first, b_end = tl.sum(done.to(tl.int32)), tl.max(tl.where(reached, b + 1, 0))
     return b_first, b_end, worker * share - tl.max(tl.where(done, stop, 0)), share
 
 
@@ -131,7 +130,7 @@ def persistent_share(lengths: Lengths, sizes: Sizes, worker: tl.tensor, spec: tl
 def split_sequence(lengths: Lengths, sizes: Sizes, index: tl.tensor, spec: tl.constexpr) -> tuple:
     """The combine kernel's job `index`: a sequence, its first worker and its number of workers (under 2: no job)."""
     if spec.batch_block:
-        start, stop, share = _end_to_end(lengths, sizes, spec)
+        start, stop, share = _end_to_end(lengths, sizes, tl.arange(0, spec.batch_block), spec)
         first_worker = start // share
         count = (stop - 1) // share - first_worker + 1
         # Fewer sequences are split than there are workers, so jobs go to those alone.

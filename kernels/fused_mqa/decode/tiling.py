@@ -18,6 +18,7 @@ _MERGING_PROGRAMS = 1024
 _IDLE_WORKERS = 1 / 32
 # Under Triton 3.6 a taller tile, which takes wgmma, gives NaN or faults over 4-bit codes. Under 3.9 it does not.
 _MOST_ROWS_OVER_CODES = 32
+_BYTES_IN_FLIGHT = 68 << 10
 
 
 class DecodeShape(NamedTuple):
@@ -30,6 +31,7 @@ class DecodeShape(NamedTuple):
     element_size: int  # of the cache; 1 for any integer codes
     paged: bool
     format: CacheFormat | None = None
+    keys_are_rows: bool = False  # whether the kernel of `decode.hopper` runs
 
 
 class Tiling(NamedTuple):
@@ -42,8 +44,8 @@ class Tiling(NamedTuple):
     pack: int
     batch_block: int  # see DecodeSpec
     workers: int  # see Sizes
-    per_sm: int  # programs that are meant to share an SM
-    fills_sm: bool  # whether no further one would fit
+    registers: int  # of a thread, at most
+    fills_sm: bool  # whether no further program would fit
 
     @property
     def persistent(self) -> bool:
@@ -61,19 +63,33 @@ class Tiling(NamedTuple):
         )
 
 
+class _Tile(NamedTuple):
+    block_q: int
+    block_k: int
+    block_d: int
+    prefetch: int
+    warps: int
+    shared_bytes: int
+    # Such a tile leaves one program too few bytes in flight, and widening keeps it too busy to ask for more.
+    is_small: bool
+
+
 def visible_keys(problem: Problem, q_len: int) -> int:
     left, capacity = problem.options.window_size[0], problem.capacity
     reach = min(capacity if left < 0 else left, problem.options.attention_chunk or capacity)
     return min(capacity, reach + q_len)
 
 
-def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, q_len: int) -> tuple[DecodeShape, Tiling]:
+def configure(
+    problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool, q_len: int
+) -> tuple[DecodeShape, Tiling]:
     """Fills in what `wanted` leaves open, for sequences of up to `q_len` queries."""
     assert problem.cache
     (_, _, heads, head_dim), k, options, step = problem.q.shape, problem.k, problem.options, _TILE_SIZES[0]
     keys, paged = cdiv(visible_keys(problem, q_len), step) * step, problem.cache.page_table is not None
-    size = 1 if problem.format else k.itemsize
-    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, problem.format)
+    size, codes = 1 if problem.format else k.itemsize, problem.format
+    turned = hopper and codes is not None and head_dim == 128 and problem.page_size % 8 == 0
+    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, codes, turned)
     return shape, _choose(shape, wanted, options.num_splits, options.sm_margin, gpu)
 
 
@@ -85,9 +101,46 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     _check_config(shape, config, num_splits)
     pack_gqa = config.pack_gqa is not False
     pack = shape.heads // shape.kv_heads if pack_gqa else 1
-    rows, codes = shape.q_len * pack, shape.format
-    block_d = padded_dim(shape.head_dim) if codes else max(32, next_power_of_2(shape.head_dim))
+    rows = shape.q_len * pack
     load = shape.batch * shape.heads // pack * cdiv(shape.keys, 128) / sms  # tiles of 128 keys for each SM
+    tile = (_tile_of_key_rows if shape.keys_are_rows else _tile_of_query_rows)(shape, config, rows, load, limits)
+    block_q, block_k, block_d, prefetch, warps, shared, is_small = tile
+    if shared > limits.shared_bytes:
+        raise UnsupportedError(
+            f"block_q={block_q}, block_k={block_k} and prefetch={prefetch} need {shared} "
+            f"bytes of shared memory, and this GPU has {limits.shared_bytes}"
+        )
+
+    row_tiles = shape.heads // pack * cdiv(rows, block_q)
+    tiles = max(1, cdiv(shape.keys, block_k))
+    is_short = shape.batch * row_tiles * tiles <= 4 * sms
+    per_sm = 2 if 2 * shared <= limits.shared_bytes and is_small and not is_short else 1
+    if warps < 4:  # as many warps on an SM as otherwise
+        per_sm = max(1, min(per_sm * 4 // warps, limits.shared_bytes // shared))
+    # Programs that share an SM leave registers for the combine kernel, which does its arithmetic while they run.
+    is_crowded = shape.keys_are_rows or (shape.format is not None and block_q * block_d > 32 * 128)
+    registers = 208 if per_sm > 1 and not is_crowded else 255
+    resident, persistent = per_sm * sms, config.persistent
+    if persistent is None:  # balancing by length takes a microsecond, which a few short sequences do not win back
+        may_differ = shape.batch > 16 or (shape.batch > 1 and not is_short)
+        persistent = not num_splits and may_differ and shape.batch <= _BATCH_BLOCKS[-1] and 2 * row_tiles <= resident
+    if persistent:
+        batch_block = next(size for size in _BATCH_BLOCKS if size >= shape.batch)
+        workers = min(resident // row_tiles, shape.batch * tiles)
+        # With the same number for each sequence, equal lengths leave no worker with pieces of two.
+        if workers % shape.batch <= _IDLE_WORKERS * workers:
+            workers -= workers % shape.batch
+    else:
+        batch_block, workers = 0, min(num_splits or resident // (row_tiles * shape.batch), tiles)
+    fills_sm = (per_sm + 1) * shared > limits.shared_bytes
+    return Tiling(
+        block_q, block_k, block_d, prefetch, warps, pack_gqa, pack, batch_block, max(1, workers), registers, fills_sm
+    )
+
+
+def _tile_of_query_rows(shape: DecodeShape, config: KernelConfig, rows: int, load: float, limits: Limits) -> _Tile:
+    codes = shape.format
+    block_d = padded_dim(shape.head_dim) if codes else max(32, next_power_of_2(shape.head_dim))
     block_q = config.block_q or _best_rows(shape, rows, block_d, load)
     key_bytes = block_d * (codes.keys.bits + codes.values.bits) // 8 if codes else 2 * block_d * shape.element_size
     # With pages, each key that a thread loads has an address of its own, and one warpgroup runs out of registers.
@@ -116,36 +169,22 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     if block_d > 256 and not config.block_k:  # more keys would not fit the registers
         sizes = [32, 16]
     block_k = next((size for size in sizes if shared_bytes(size, prefetch) <= limits.shared_bytes), sizes[-1])
-    if (shared := shared_bytes(block_k, prefetch)) > limits.shared_bytes:
-        raise UnsupportedError(
-            f"block_q={block_q}, block_k={block_k} and prefetch={prefetch} need {shared} "
-            f"bytes of shared memory, and this GPU has {limits.shared_bytes}"
-        )
-
-    row_tiles = shape.heads // pack * cdiv(rows, block_q)
-    tiles = max(1, cdiv(shape.keys, block_k))
-    is_short = shape.batch * row_tiles * tiles <= 4 * sms
-    # Small tiles leave one program too few bytes in flight, and widening FP8 keeps it too busy to ask for more.
     is_small = block_q <= 32 and warps <= 4
-    per_sm = 2 if 2 * shared <= limits.shared_bytes and is_small and not is_short else 1
-    if warps < 4:  # as many warps on an SM as otherwise
-        per_sm = max(1, min(per_sm * 4 // warps, limits.shared_bytes // shared))
-    resident, persistent = per_sm * sms, config.persistent
-    if persistent is None:  # balancing by length takes a microsecond, which a few short sequences do not win back
-        may_differ = shape.batch > 16 or (shape.batch > 1 and not is_short)
-        persistent = not num_splits and may_differ and shape.batch <= _BATCH_BLOCKS[-1] and 2 * row_tiles <= resident
-    if persistent:
-        batch_block = next(size for size in _BATCH_BLOCKS if size >= shape.batch)
-        workers = min(resident // row_tiles, shape.batch * tiles)
-        # With the same number for each sequence, equal lengths leave no worker with pieces of two.
-        if workers % shape.batch <= _IDLE_WORKERS * workers:
-            workers -= workers % shape.batch
-    else:
-        batch_block, workers = 0, min(num_splits or resident // (row_tiles * shape.batch), tiles)
-    fills_sm = (per_sm + 1) * shared > limits.shared_bytes
-    return Tiling(
-        block_q, block_k, block_d, prefetch, warps, pack_gqa, pack, batch_block, max(1, workers), per_sm, fills_sm
-    )
+    return _Tile(block_q, block_k, block_d, prefetch, warps, shared_bytes(block_k, prefetch), is_small)
+
+
+def _tile_of_key_rows(shape: DecodeShape, config: KernelConfig, rows: int, load: float, limits: Limits) -> _Tile:
+    assert shape.format
+    for name, sizes in {"block_q": (16, 32, 64), "block_k": (64, 128), "num_warpgroups": (1,)}.items():
+        if (size := getattr(config, name)) not in (None, *sizes):
+            raise UnsupportedError(f"over an integer cache, the Hopper kernel takes a {name} in {sizes}, not {size}")
+    block_q = config.block_q or min(max(16, next_power_of_2(rows)), 64)
+    block_k = config.block_k or (128 if block_q < 64 else 64)
+    stage = block_k * (shape.head_dim * (shape.format.keys.bits + shape.format.values.bits) // 8 + 4)
+    prefetch = config.prefetch or _BYTES_IN_FLIGHT // stage
+    in_loop = prefetch * stage + 2 * block_q * (shape.head_dim + block_k)
+    after_it = 2 * shape.head_dim * (shape.head_dim + block_q)
+    return _Tile(block_q, block_k, shape.head_dim, prefetch, 4, max(in_loop, after_it) + 4096, True)
 
 
 def _best_rows(shape: DecodeShape, rows: int, block_d: int, load: float) -> int:
@@ -182,8 +221,8 @@ def _check_config(shape: DecodeShape, config: KernelConfig, num_splits: int) -> 
     for name in ("block_q", "block_k"):
         if (size := getattr(config, name)) not in (None, *_TILE_SIZES):
             raise UnsupportedError(f"decode needs a {name} that is a power of two from 16 to 256, not {size}")
-    if shape.format and (config.block_q or 0) > _MOST_ROWS_OVER_CODES:
-        raise UnsupportedError(f"an integer cache takes a block_q of 16 or 32, not {config.block_q}")
+    if shape.format and not shape.keys_are_rows and (config.block_q or 0) > _MOST_ROWS_OVER_CODES:
+        raise UnsupportedError(f"over an integer cache, this kernel takes a block_q of 16 or 32, not {config.block_q}")
     if config.block_v is not None:
         raise UnsupportedError("decode has no block_v: it loads keys and values in the same tiles")
     if config.num_warpgroups not in (None, 1, 2):

@@ -70,11 +70,13 @@ class Planner:
             details += [("workers", route.latent.workers), ("kernel", "latent")]
         elif route.tiles is None:
             assert route.decode
-            _, tiling = route.decode
+            shape, tiling = route.decode
             config = tiling.as_config(path)
             details.append(("workers" if tiling.persistent else "num_splits", tiling.workers))
             if config.num_warpgroups is None:
                 details.append(("warps", tiling.warps))
+            if shape.keys_are_rows:
+                details.append(("keys_as_rows", True))
         else:
             config = route.tiles.config
         if (options.fp8 or options.qk_int8) and (route.copied or not problem.cache):
@@ -115,7 +117,7 @@ class Planner:
             if own:
                 return self._configure(problem, own), True
             if for_decode:
-                return routes.decode_alone(problem, for_decode, self._gpu), True
+                return routes.decode_alone(problem, for_decode, self._gpu, self._hopper), True
         return route, False
 
     def _configure(self, problem: Problem, wanted: KernelConfig | None) -> Route:

@@ -69,7 +69,7 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
     if problem.format:
         return _over_codes(problem, wanted, gpu, hopper)
     if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS:
-        return decode_alone(problem, wanted, gpu)
+        return decode_alone(problem, wanted, gpu, hopper)
     if _is_plain_prefill(problem, gpu):
         return Route(in_place=prefill.configure(problem, wanted, gpu, hopper))
     if _suits_prefill(problem, gpu, hopper):
@@ -78,11 +78,11 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
         except UnsupportedError:
             if problem.packs_q or problem.options.fp8:
                 raise
-    return decode_alone(problem, wanted, gpu)
+    return decode_alone(problem, wanted, gpu, hopper)
 
 
-def decode_alone(problem: Problem, wanted: KernelConfig | None, gpu: Limits) -> Route:
-    return Route(tiling.configure(problem, wanted, gpu, max(problem.max_q, 1)))
+def decode_alone(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
+    return Route(tiling.configure(problem, wanted, gpu, hopper, max(problem.max_q, 1)))
 
 
 def in_16_bits(problem: Problem) -> Problem:
@@ -156,19 +156,19 @@ def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, ho
     # The Hopper kernel reads long caches as fast as decode does, and beside the chunks instead of after them.
     if problem.is_even or not problem.packs_q or (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS):
         return route._replace(in_place=in_place)
-    decode = tiling.configure(problem, others, gpu, max(_MIXED_DECODE_ROWS // problem.group, 1))
+    decode = tiling.configure(problem, others, gpu, hopper, max(_MIXED_DECODE_ROWS // problem.group, 1))
     return route._replace(decode=decode, in_place=in_place)
 
 
 def _over_codes(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
     count, asks_for_splits = problem.sequences, problem.options.num_splits > 1 and not problem.packs_q
     if problem.max_q < staging.LEAST_TOKENS or count > MAX_REQUESTS or asks_for_splits:
-        return decode_alone(problem, wanted, gpu)
+        return decode_alone(problem, wanted, gpu, hopper)
     copied = prefill.configure(problem, wanted, gpu, hopper, listed=True)
     if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
         return Route(copied=copied, most_copies=count)
     # Packed requests are mostly single tokens, for which a tile as tall as the longest would be empty.
     tokens = max(_MIXED_DECODE_ROWS // problem.group, 1) if problem.packs_q and not problem.is_even else problem.max_q
-    decode = tiling.configure(problem, wanted and KernelConfig(pack_gqa=wanted.pack_gqa), gpu, tokens)
+    decode = tiling.configure(problem, wanted and KernelConfig(pack_gqa=wanted.pack_gqa), gpu, hopper, tokens)
     least = min(tokens + 1, staging.LEAST_TOKENS)
     return Route(decode, None, copied, staging.most_copies(problem, least), least)

@@ -54,6 +54,12 @@ def declare() -> None:
 
 
 @gluon.jit
+def declare_flag() -> None:
+    """In place of `declare`, for a kernel without raw barriers."""
+    _statement(".reg .pred flag; // $0")
+
+
+@gluon.jit
 def _on_raw(code: gl.constexpr, number: gl.tensor, argument: gl.tensor) -> None:
     prefix: gl.constexpr = "{ .reg .b32 at; .reg .pred p; mov.u32 at, raw_barriers; mad.lo.u32 at, $1, 8, at; "
     # Without the clobber, LLVM may sink a load from a slot to after the slot's release.
@@ -86,6 +92,17 @@ def any_set(flags: gl.tensor, warpgroup: gl.constexpr) -> gl.tensor:
     test: gl.constexpr = "{ .reg .b32 both; or.b32 both, $2, $3; setp.ne.b32 flag, both, 0; } // $0 $1"
     gl.inline_asm_elementwise(test, "=r,=r,r,r", [flags.to(gl.int32)], dtype=gl.int32, is_pure=False, pack=2)
     return _statement(_vote(warpgroup)) != 0
+
+
+@gluon.jit
+def any_above(x: gl.tensor, limit: gl.constexpr) -> gl.tensor:
+    """Whether any of `x`, four or more to a thread, is above the limit anywhere in a lone warpgroup."""
+    most: gl.constexpr = "max.f32 a, $4, $5; max.f32 b, $6, $7; max.f32 a, a, b; "
+    test: gl.constexpr = "{ .reg .f32 a, b; " + most + "setp.gt.or.f32 flag, a, $8, flag; } // $0 $1 $2 $3 $9 $10 $11"
+    _statement("setp.ne.b32 flag, 0, 0; // $0")
+    operands = [x, gl.full_like(x, limit)]
+    gl.inline_asm_elementwise(test, "=r,=r,=r,=r,r,r,r,r,r,r,r,r", operands, dtype=gl.int32, is_pure=False, pack=4)
+    return _statement(_vote(0)) != 0
 
 
 @gluon.jit
@@ -128,6 +145,14 @@ def narrow(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def tanh(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], dtype=gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def fma_halves(x: gl.tensor, factor: gl.constexpr, addend: gl.constexpr) -> gl.tensor:
+    """In float16, two at a time."""
+    operands = [x, gl.full_like(x, factor), gl.full_like(x, addend)]
+    code: gl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(code, "=r,r,r,r", operands, dtype=gl.float16, is_pure=True, pack=2)
 
 
 @gluon.jit

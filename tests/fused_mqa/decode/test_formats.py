@@ -34,6 +34,7 @@ class Case:
 
 
 LONG = 100_000 if torch.cuda.is_available() else 140  # on a GPU, several tiles for each worker
+WIDTHS = (64, 128) if torch.cuda.is_available() else (64,)  # 128 has a Hopper kernel of its own
 MQA, PAGES = {"heads": (32, 1), "config": {"block_q": 32, "persistent": True}}, {"page_size": 16}
 # fmt: off
 CASES = {
@@ -42,25 +43,32 @@ CASES = {
     "core k8v4, 64 rows of drafts": Case("k8v4", (150, 3), q_len=4, heads=(16, 1),
                                          options={"window_size": (140, 0), "num_splits": 1}),
     "core int8, chunk": Case("int8", (140,), q_len=128, heads=(2, 1), kernel="prefill", sinks=True, cache=PAGES),
-    "several tiles for a worker": Case("int4", (150,), config={"block_k": 32}, options={"num_splits": 2}),
+    "several tiles for a worker": Case("int4", (300,), config={"block_k": 64}, options={"num_splits": 2}),
     "128 rows": Case("int8", (100,), q_len=16, dtype=BF16),
-    "softcap and sinks": Case("int8", (140, 30), head_dim=64, sinks=True, options={"softcap": 2.0}),
-    "chunks and padding": Case("k8v4", (250, 20), q_len=3, head_dim=64, leftpad=(7, 19),
-                               options={"attention_chunk": 100}),
+    **{f"softcap and sinks, width {dim}": Case("int8", (140, 30), head_dim=dim, sinks=True, options={"softcap": 2.0})
+       for dim in WIDTHS},
+    **{f"chunks and padding, width {dim}": Case("k8v4", (250, 20), q_len=3, head_dim=dim, leftpad=(7, 19),
+                                                options={"attention_chunk": 100}) for dim in WIDTHS},
+    "sinks, pages of 8": Case("k8v4", (200, 1), heads=(5, 1), appends=True, sinks=True, cache={"page_size": 8}),
+    "pages of 12": Case("int8", (70,), cache={"page_size": 12}),
+    "drafts that cross a tile": Case("int4", (126, 254), q_len=4, heads=(32, 1), appends=True, cache=PAGES),
     "width 72, odd pages": Case("k8v4", (50, 9), heads=(4, 2), head_dim=72, appends=True, cache={"page_size": 24}),
     "width 8": Case("int4", (50,), head_dim=8),
     "width 256": Case("int4", (70,), head_dim=256, appends=True),
-    "unrotated": Case("k8v4", (140,), head_dim=96, dtype=BF16, cache={"incoherent": False}),
-    "rotated twice": Case("int8", (140,), head_dim=64, cache={"iterations": 2, "seed": 7}),
-    "negative scale": Case("int4", (32, 100), head_dim=64, options={"softmax_scale": -0.3}),
-    "scale 0": Case("int4", (32, 100), head_dim=64, options={"softmax_scale": 0.0}),
+    **{f"unrotated, width {dim}": Case("k8v4", (140,), head_dim=dim, dtype=BF16, cache={"incoherent": False})
+       for dim in (96, *WIDTHS[1:])},
+    **{f"rotated twice, width {dim}": Case("int8", (140,), head_dim=dim, cache={"iterations": 2, "seed": 7})
+       for dim in WIDTHS},
+    **{f"scale {scale}, width {dim}": Case("int4", (32, 100), head_dim=dim, options={"softmax_scale": scale})
+       for scale in (-0.3, 0.0) for dim in WIDTHS},
     "appended chunk": Case("int4", (30,), q_len=130, heads=(2, 2), head_dim=40, appends=True, kernel="prefill",
                            options={"softcap": 5.0, "window_size": (20, 0)}),
     "chunks with counts": Case("k8v4", (20, 40), q_len=128, heads=(1, 1), head_dim=64, appends=True, counts=(128, 5),
                                kernel="prefill+decode"),
-    "packed drafts": Case("int8", (70, 9, 30), heads=(4, 2), head_dim=64, packed=(3, 0, 1)),
-    "packed step": Case("int4", (40, 150, 60), heads=(8, 1), head_dim=64, packed=(1, 128, 5), cache=PAGES,
-                        kernel="prefill+decode"),
+    **{f"packed drafts, width {dim}": Case("int8", (70, 9, 30), heads=(4, 2), head_dim=dim, packed=(3, 0, 1))
+       for dim in WIDTHS},
+    **{f"packed step, width {dim}": Case("int4", (40, 150, 60), head_dim=dim, packed=(1, 128, 5), cache=PAGES,
+                                         kernel="prefill+decode") for dim in WIDTHS},
     "packed step without room": Case("int8", (140, 130), heads=(1, 1), head_dim=64, packed=(128, 20), room=0,
                                      kernel="prefill+decode", cache={"incoherent": False}),
 }
@@ -136,10 +144,11 @@ def test_the_kernel_stores_the_codes_that_the_reference_defines(head_dim, device
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_precision_does_not_depend_on_the_size_of_a_token(name, device, draw, assert_rows_close):
-    cache, q = KVCache(4, 16, 1, 64, dtype=BF16, device=device, format=name), draw(4, 1, 4, 64, dtype=BF16)
+@pytest.mark.parametrize("dim", WIDTHS)
+def test_precision_does_not_depend_on_the_size_of_a_token(dim, name, device, draw, assert_rows_close):
+    cache, q = KVCache(4, 16, 1, dim, dtype=BF16, device=device, format=name), draw(4, 1, 4, dim, dtype=BF16)
     sizes = torch.tensor([1e-6, 1e-3, 1, 1e9], device=device).view(4, 1, 1, 1)
-    k, v = (draw(2, 4, 8, 1, 64).float() * sizes).to(BF16)
+    k, v = (draw(2, 4, 8, 1, dim).float() * sizes).to(BF16)
     cache.append(k.flip(0), v)
     cache.append(k, v * 2.0**-20)
     out = cache.attend(q, softmax_scale=1e-10)
@@ -151,10 +160,11 @@ def test_precision_does_not_depend_on_the_size_of_a_token(name, device, draw, as
         assert_rows_close(out[b, None], expected)
 
 
-def test_a_sink_without_a_value_does_not_drown_the_other_tokens(on_path, device, draw, assert_rows_close):
-    cache = KVCache(1, 64, 1, 64, dtype=BF16, device=device, format="int8")
-    q, (k, v) = draw(1, 1, 1, 64, dtype=BF16), draw(2, 1, 64, 1, 64, dtype=BF16)
-    k[:, 0], v[:, 0] = 3 * q[:, 0], 0  # it leads by about e**24, which float16 weights do not span
+@pytest.mark.parametrize("dim", WIDTHS)
+def test_a_sink_without_a_value_does_not_drown_the_other_tokens(dim, on_path, device, draw, assert_rows_close):
+    cache = KVCache(1, 64, 1, dim, dtype=BF16, device=device, format="int8")
+    q, (k, v) = draw(1, 1, 1, dim, dtype=BF16), draw(2, 1, 64, 1, dim, dtype=BF16)
+    k[:, 0], v[:, 0] = 24 / dim**0.5 * q[:, 0], 0  # it leads by about e**24, which float16 weights do not span
     cache.append(k, v)
     expected = reference.attention(q.double(), *(x[None].double() for x in cache.read(0)))
     assert_rows_close(cache.attend(q, config=on_path()), expected, epsilons=4)
@@ -162,20 +172,33 @@ def test_a_sink_without_a_value_does_not_drown_the_other_tokens(on_path, device,
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:All-NaN")
 @pytest.mark.parametrize(("side", "value"), [(0, torch.nan), (1, torch.inf)])
-def test_what_is_not_finite_shows_in_its_own_sequence(side, value, on_path, device, draw):
-    config, cache = on_path(), KVCache(2, 16, 1, 64, dtype=torch.float16, device=device, format="k8v4")
-    new = draw(2, 2, 8, 1, 64)
+@pytest.mark.parametrize("dim", WIDTHS)
+def test_what_is_not_finite_shows_in_its_own_sequence(dim, side, value, on_path, device, draw):
+    config, cache = on_path(), KVCache(2, 16, 1, dim, dtype=torch.float16, device=device, format="k8v4")
+    new = draw(2, 2, 8, 1, dim)
     cache.append(*new)
     new[side, 1, 3, 0, 5] = value
-    out = cache.attend(draw(2, 1, 4, 64), *new, config=config)
+    out = cache.attend(draw(2, 1, 4, dim), *new, config=config)
     assert out[0].isfinite().all() and out[1].isnan().all()
 
 
-def test_the_largest_float16_stays_finite(on_path, device, draw):
-    config, cache = on_path(), KVCache(1, 8, 1, 64, dtype=torch.float16, device=device, format="int4")
-    k = draw(1, 8, 1, 64)
-    out = cache.attend(draw(1, 1, 4, 64), k, torch.full_like(k, 65504), config=config)
+@pytest.mark.parametrize("dim", WIDTHS)
+def test_the_largest_float16_stays_finite(dim, on_path, device, draw):
+    config, cache = on_path(), KVCache(1, 8, 1, dim, dtype=torch.float16, device=device, format="int4")
+    k = draw(1, 8, 1, dim)
+    out = cache.attend(draw(1, 1, 4, dim), k, torch.full_like(k, 65504), config=config)
     assert relative_error(out, torch.full_like(out, 65504)) < ROUNDING[4]
+
+
+@pytest.mark.parametrize("slope", [0.05, 0.5])
+def test_scores_that_keep_rising_move_the_reference(slope, on_path, device, draw, assert_rows_close):
+    """Only some of the rows', and by less or by more than float16 spans in each tile."""
+    cache = KVCache(1, 600, 1, 128, dtype=torch.float16, device=device, format="int8", incoherent=False)
+    q, (k, v) = draw(1, 1, 32, 128), draw(2, 1, 600, 1, 128)
+    q[..., 0], k[0, :, 0, 0] = torch.linspace(-11, 11, 32), torch.arange(600) * slope
+    cache.append(k, v)
+    expected = reference.attention(q.double(), *(x[None].double() for x in cache.read(0)))
+    assert_rows_close(cache.attend(q, num_splits=1, config=on_path()), expected, epsilons=32)
 
 
 @pytest.mark.gpu

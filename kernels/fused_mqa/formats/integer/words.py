@@ -17,6 +17,8 @@ from fused_mqa.common.primitives import INTERPRETED, dot
 UNIT = tl.constexpr(2.0**-24)
 _LEAST_STEP, _GREATEST_STEP = map(tl.constexpr, reference.STEP_RANGE)
 _STEP_MARGIN = tl.constexpr(reference.STEP_MARGIN)
+# Rows are scaled to this before they are rounded to 16 bits, far from both ends of float16's range.
+_ROW_SIZE = tl.constexpr(2.0**12)
 
 
 @triton.jit
@@ -61,6 +63,13 @@ def operand(words: tl.tensor, PART: tl.constexpr, code: tl.constexpr) -> tl.tens
     else:
         result = tl.inline_asm_elementwise(code.unpack[PART], "=r,r", [words], tl.float16, is_pure=True, pack=2)
     return result
+
+
+@triton.jit
+def unit_of(sizes: tl.tensor) -> tl.tensor:
+    """A column of powers of two, in which each row's largest size is about `_ROW_SIZE`."""
+    largest = tl.maximum(tl.max(sizes, 1, keep_dims=True), 1e-30)
+    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * (1 / _ROW_SIZE)
 
 
 @triton.jit

@@ -20,18 +20,13 @@ from fused_mqa.latent.hopper.values import add_values
 from fused_mqa.latent.hopper.work import Work
 from fused_mqa.sm90 import ptx
 from fused_mqa.sm90.boxes import Boxes
+from fused_mqa.sm90.layouts import batch_layout
 
 # For each thread at launch. The roles then share out 4 x 128, and the scores' warpgroup gets what the others leave.
 REGISTERS = 128
 
 _STEPS = [f"{q}_per_{axis}" for q in ("main", "rope") for axis in ("entry", "token", "head")]
 _STEPS += [f"{cache}_per_{axis}" for cache in ("latents", "ropes") for axis in ("entry", "row")]
-
-
-@gluon.constexpr_function
-def _batch_layout(size: int) -> gl.BlockedLayout:
-    """While they fit, each warp holds all the lengths, and needs no other warp to add them up."""
-    return gl.BlockedLayout([size // (32 if size <= 256 else 128)], [32], [4], [0])
 
 
 @gluon.jit(do_not_specialize=[*Sizes._fields, *_STEPS, "table_step"])
@@ -50,9 +45,7 @@ def latent_kernel(
     fence_async_shared()
     ptx.follow_previous_kernel()
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
-    line, cursor = scheduler.begin(
-        lengths, sizes, gl.arange(0, spec.batch_block, _batch_layout(spec.batch_block)), spec
-    )
+    line, cursor = scheduler.begin(lengths, sizes, gl.arange(0, spec.batch_block, batch_layout(spec.batch_block)), spec)
     work = Work(lengths, sizes, line)
     q_main = View(main, main_per_entry, main_per_token, main_per_head, 1)
     queries = Queries(q_main, View(rope, rope_per_entry, rope_per_token, rope_per_head, 1), scale, sinks)

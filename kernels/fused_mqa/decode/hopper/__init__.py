@@ -1,0 +1,1 @@
+"""Decode over a cache of integer codes on Hopper, in Gluon."""
