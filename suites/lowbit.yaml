@@ -6,6 +6,7 @@
 name: lowbit
 requires: sm90
 baseline: fa3
+budget_s: 2
 defaults: {dtype: bf16, heads: 32, head_dim: 128}
 workloads:
   - name: decode
@@ -17,9 +18,10 @@ workloads:
       - {batch: 32, kv_len: 8K, kv_heads: 8}
     kernels: [fused, fused-fp8, fa3-fp8, fused-kv8, fused-k8v4, fused-kv4]
     gates:
-      - {kernel: fused-kv8, metric: speedup, min: 1.7, over: geomean}
-      - {kernel: fused-k8v4, metric: speedup, min: 2.1, over: geomean}
-      - {kernel: fused-kv4, metric: speedup, min: 2.7, over: geomean}
+      - {kernel: fused-kv8, metric: speedup, min: 1.77, over: geomean}
+      - {kernel: fused-kv8, metric: speedup, vs: fa3-fp8, min: 0.97, over: geomean}
+      - {kernel: fused-k8v4, metric: speedup, min: 2.18, over: geomean}
+      - {kernel: fused-kv4, metric: speedup, min: 2.97, over: geomean}
       - &kv8-error {kernel: fused-kv8, metric: rel_error, max: 0.012}
       - &k8v4-error {kernel: fused-k8v4, metric: rel_error, max: 0.115}
       - &kv4-error {kernel: fused-kv4, metric: rel_error, max: 0.165}
@@ -36,9 +38,9 @@ workloads:
       - {batch: 32, kv_len: 8K, kv_heads: 8}
     kernels: &caches [fused, fused-fp8, fused-kv8, fused-k8v4, fused-kv4]
     gates:
-      - {kernel: fused-kv8, metric: speedup, min: 1.6, over: geomean}
-      - {kernel: fused-k8v4, metric: speedup, min: 2, over: geomean}
-      - {kernel: fused-kv4, metric: speedup, min: 2.5, over: geomean}
+      - {kernel: fused-kv8, metric: speedup, min: 1.72, over: geomean}
+      - {kernel: fused-k8v4, metric: speedup, min: 2.12, over: geomean}
+      - {kernel: fused-kv4, metric: speedup, min: 2.8, over: geomean}
       - *kv8-error
       - *k8v4-error
       - *kv4-error
@@ -57,7 +59,7 @@ workloads:
     seq_len: [16K, 32K, 64K]
     kernels: [fused, fused-qk8, fused-int8, fused-fp8, fa3-fp8]
     gates:
-      - {kernel: fused-qk8, metric: speedup, min: 1.1, over: geomean}
+      - {kernel: fused-qk8, metric: speedup, min: 1.17, over: geomean}
       - {kernel: fused-qk8, metric: rel_error, max: 0.015}
   - name: model
     op: decode

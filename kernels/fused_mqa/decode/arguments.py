@@ -42,6 +42,7 @@ class DecodeSpec:
     gain: float  # of the rotation that is taken off the output
     sums_late: bool  # summing along the keys may cross warps; under 16 bits that waits until the loop is over
     stages: int  # the tiles in shared memory
+    turns_q: bool  # whether q has yet to get the keys' rotation
 
 
 @dataclass(frozen=True)

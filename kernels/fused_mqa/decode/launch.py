@@ -59,14 +59,15 @@ class Step:
         self._k_steps, self._v_steps = _constant_steps(k, paged), _constant_steps(v, paged)
         self._scale_steps = _constant_steps(problem.encoding.scales, paged) if problem.encoding else ()
         self._page_size, self._alignment = tl.constexpr(k.shape[1] if paged else None), tl.constexpr(alignment)
-        self._append = _Append.if_needed(problem, hopper, for_decode=isinstance(attention, tuple))
+        # The Hopper kernel over codes holds the rotation anyway, so without RoPE it saves q the append kernel.
+        turns_q = isinstance(attention, tuple) and attention[0].keys_are_rows and problem.rotary is None
+        self._append = _Append.if_needed(problem, hopper, for_decode=isinstance(attention, tuple) and not turns_q)
         self._attend: Kernels | None = None
         self._batch, self._q_len, self._workers = problem.sequences, 0 if problem.q is None else problem.q.shape[1], 1
         if isinstance(attention, tuple):
             shape, tiling = attention
-            self._attend = _Attend(
-                problem, shape, tiling, hopper, alignment, leaves_long, "append" if self._append else follows
-            )
+            follows = "append" if self._append else follows
+            self._attend = _Attend(problem, shape, tiling, hopper, alignment, leaves_long, follows, turns_q)
             self._q_len, self._workers = shape.q_len, tiling.workers
         elif callable(attention):
             self._attend_otherwise = attention
@@ -224,6 +225,7 @@ class _Attend:
         alignment: int,
         leaves_long: bool,
         follows: str,
+        turns_q: bool,
     ) -> None:
         assert problem.cache
         options, out, v_dim = problem.options, problem.out, problem.v_dim
@@ -234,7 +236,7 @@ class _Attend:
         self._turns_back = bool(problem.format and problem.encoding and problem.encoding.hadamard is not None)
         gain = rotation.gain(shape.head_dim, iterations=self._turns_back)
         features = row_mask, starts_late, softcap, pairs, gain, options.attention_chunk, leaves_long, follows
-        chosen = _kernels(shape, tiling, v_dim, hopper, *features)
+        chosen = _kernels(shape, tiling, v_dim, hopper, *features, turns_q and self._turns_back)
         self._attend, self._workspace = chosen.attend[chosen.attend_grid], chosen.workspace
         self._combine = chosen.combine[chosen.combine_grid] if tiling.workers > 1 else None
         self._scalars = options.softmax_scale, options.softcap
@@ -297,6 +299,7 @@ def _kernels(
     chunk: int,
     leaves_long: bool,
     follows: str,
+    turns_q: bool,
 ) -> _Kernels:
     row_blocks = cdiv(shape.q_len * tiling.pack, tiling.block_q)
     spec = DecodeSpec(
@@ -323,6 +326,7 @@ def _kernels(
         gain=gain,
         sums_late=shape.element_size == 1 and tiling.block_q < (min(32, 16 * tiling.warps) if shape.format else 64),
         stages=tiling.prefetch,
+        turns_q=turns_q,
     )
     # Triton keeps one buffer fewer than it has stages.
     stages = tiling.prefetch + 1

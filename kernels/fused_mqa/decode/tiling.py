@@ -18,7 +18,6 @@ _MERGING_PROGRAMS = 1024
 _IDLE_WORKERS = 1 / 32
 # Under Triton 3.6 a taller tile, which takes wgmma, gives NaN or faults over 4-bit codes. Under 3.9 it does not.
 _MOST_ROWS_OVER_CODES = 32
-_BYTES_IN_FLIGHT = 68 << 10
 
 
 class DecodeShape(NamedTuple):
@@ -178,13 +177,14 @@ def _tile_of_key_rows(shape: DecodeShape, config: KernelConfig, rows: int, load:
     for name, sizes in {"block_q": (16, 32, 64), "block_k": (64, 128), "num_warpgroups": (1,)}.items():
         if (size := getattr(config, name)) not in (None, *sizes):
             raise UnsupportedError(f"over an integer cache, the Hopper kernel takes a {name} in {sizes}, not {size}")
-    block_q = config.block_q or min(max(16, next_power_of_2(rows)), 64)
-    block_k = config.block_k or (128 if block_q < 64 else 64)
-    stage = block_k * (shape.head_dim * (shape.format.keys.bits + shape.format.values.bits) // 8 + 4)
-    prefetch = config.prefetch or _BYTES_IN_FLIGHT // stage
-    in_loop = prefetch * stage + 2 * block_q * (shape.head_dim + block_k)
-    after_it = 2 * shape.head_dim * (shape.head_dim + block_q)
-    return _Tile(block_q, block_k, shape.head_dim, prefetch, 4, max(in_loop, after_it) + 4096, True)
+    block_q = config.block_q or (16 if rows <= 32 and load <= 2 else min(max(16, next_power_of_2(rows)), 64))
+    dim, bits = shape.head_dim, shape.format.keys.bits + shape.format.values.bits
+    # More bytes in flight only slow the memory down, and more scores than 32 a thread would spill.
+    block_k = config.block_k or (128 if block_q < 64 and bits < 16 else 64)
+    stage = block_k * (dim * bits // 8 + 4)
+    prefetch = config.prefetch or 2
+    beside = 2 * dim * dim + 2 * block_q * (dim + block_k) + 2048
+    return _Tile(block_q, block_k, dim, prefetch, 4, max(prefetch * stage, 4 * block_q * dim) + beside, True)
 
 
 def _best_rows(shape: DecodeShape, rows: int, block_d: int, load: float) -> int:

@@ -16,6 +16,12 @@ def cache_step(batch, options, path="hopper", limits=devices.H100):
         cache.attend(q, q[:, :, :1], q[:, :, :1], rotary_cos=table, rotary_sin=table, causal=True)
 
 
+def reading_codes():
+    cache = KVCache(4, 4096, 1, 128, dtype=torch.float16, device="cpu", format="k8v4")
+    with as_gpu():
+        cache.attend(torch.empty(4, 1, 32, 128, dtype=torch.float16))
+
+
 def chunk_of_codes():
     cache = KVCache(1, 4096, 1, 128, dtype=torch.bfloat16, device="cpu", format="k8v4", page_size=16)
     q = torch.empty(1, 256, 8, 128, dtype=torch.bfloat16)
@@ -69,13 +75,17 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
 def test_codes_reach_the_tensor_cores_once_and_unconverted(batch, options, path):
     append, attend, *_ = in_compiler(cache_step, batch, options, path)
     (loop,) = attend.inner_loops()
-    if path == "hopper":  # 128 keys are 16 products of 64 x 16 codes, and so are their values
-        assert sum("HGMMA" in line for line in loop) == 32 and not attend.serialised
+    if path == "hopper":  # 64 keys are 8 products of 64 x 16 codes, and so are their values
+        assert sum("HGMMA" in line for line in loop) == (16 if batch == 1 else 32) and not attend.serialised
     else:  # a warp has 16 rows x 32 keys or 16 x 64, and a few products more for the weights' sums
         assert sum("HMMA" in line for line in loop) <= (72 if batch == 1 else 132)
     assert not any("I2F" in line or "LDS.U8" in line or "LDS.U16" in line for line in loop)
     assert sum("LDGSTS" in line and ".128" not in line for line in loop) == 1
     assert attend.spills_in_a_loop == append.spill_bytes == 0
+
+
+def test_without_rope_the_hopper_kernel_rotates_q_itself():
+    assert [kernel.name for kernel in in_compiler(reading_codes)] == ["attend_to_codes_kernel", "combine_kernel"]
 
 
 def test_a_chunk_over_codes_goes_to_the_prefill_kernel():

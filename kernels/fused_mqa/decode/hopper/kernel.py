@@ -37,10 +37,13 @@ def attend_to_codes_kernel(
 ) -> None:  # fmt: skip
     ptx.declare_flag()
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
-    factors = Factors(q_descale, k_descale, v_descale, centre, hadamard, sinks, scale, softcap)
+    pdl.await_previous_kernel(spec.follows == "")
+    rotation = None if hadamard is None else rows.fetch_rotation(hadamard)
+    factors = Factors(q_descale, k_descale, v_descale, centre, rotation, sinks, scale, softcap)
     sequences = gl.arange(0, spec.batch_block or 1, batch_layout(spec.batch_block))
     dims = gl.arange(0, DIM, gl.BlockedLayout([1], [32], [4], [0]))
     pieces.attend_to_all(_attend_piece, q, cache, factors, results, lengths, sizes, sequences, dims, spec)
+    async_copy.wait_group(0)
 
 
 @gluon.jit
@@ -89,7 +92,7 @@ def _attend_piece(
     EACH_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCT)
     walk = pieces.walk_of(cache, sizes, row_tile, b, extent, share, spec)
     tiles = _fill(cache, sizes, walk, spec)
-    queries = rows.load_queries(q, factors, row_tile, walk, EACH_ROW, spec)
+    queries = rows.load_queries(q, factors, row_tile, walk, PRODUCT, spec)
     weights = boxes.matrices(1, ROWS, KEYS, gl.float16).index(0).permute((1, 0))
     tokens, _ = pieces.rows_of(row_tile, gl.arange(0, ROWS, EACH_ROW), spec)
     row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
@@ -97,8 +100,8 @@ def _attend_piece(
     top, sums = gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW), gl.zeros([DIM, ROWS], gl.float32, PRODUCT)
     totals = gl.sum(_by_thread(gl.zeros([KEYS, ROWS], gl.float32, PRODUCT)), 0)
     stage, lead = gl.to_tensor(0), spec.stages * walk.stride
+    blocks = ring.look_up(cache, walk, walk.first_tile + lead, spec)
     for tile in range(walk.first_tile, walk.end_tile, walk.stride):
-        blocks = ring.look_up(cache, walk, tile + lead, spec)
         async_copy.wait_group(spec.stages - 1)
         barrier()
         k = ring.keys(tiles.k.index(stage), K, OPERAND)
@@ -107,7 +110,7 @@ def _attend_piece(
         k_step, v_step = words.split_steps(tiles.steps.index(stage).load(gl.SliceLayout(1, PRODUCT))[:, None])
         scores = warpgroup_mma_wait(0, deps=[scores])
 
-        scores = (scores * queries.unit[None, :] + queries.middle[None, :]) * k_step
+        scores = (scores * queries.unit + queries.middle) * k_step
         if spec.softcap:
             scores = tanh(scores + queries.shift[None, :]) * (factors.softcap * LOG2_E)
         scores += log2(v_step)
@@ -130,6 +133,7 @@ def _attend_piece(
         barrier()
         sums = warpgroup_mma(v, weights, sums, is_async=True)
         ring.fetch(tiles, stage, cache, blocks, walk, tile + lead, spec)
+        blocks = ring.look_up(cache, walk, tile + lead + walk.stride, spec)  # here, since the fence waits for it
         stage = gl.where(stage == spec.stages - 1, 0, stage + 1)
         sums = warpgroup_mma_wait(0, deps=[sums])
 

@@ -154,6 +154,6 @@ def values(tile: gl.shared_memory_descriptor, code: gl.constexpr, operand: gl.co
 
 @gluon.jit
 def in_order(sums: gl.tensor) -> gl.tensor:
-    """[row, dim] of a product with `values`."""
+    """[dim, row] of a product with `values`."""
     ROWS: gl.constexpr = sums.shape[1]
-    return gl.reshape(gl.permute(gl.reshape(sums, [2, 4, 2, 8, ROWS]), (4, 0, 2, 1, 3)), [ROWS, DIM])
+    return gl.reshape(gl.permute(gl.reshape(sums, [2, 4, 2, 8, ROWS]), (0, 2, 1, 3, 4)), [DIM, ROWS])

@@ -66,9 +66,9 @@ def operand(words: tl.tensor, PART: tl.constexpr, code: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def unit_of(sizes: tl.tensor) -> tl.tensor:
-    """A column of powers of two, in which each row's largest size is about `_ROW_SIZE`."""
-    largest = tl.maximum(tl.max(sizes, 1, keep_dims=True), 1e-30)
+def unit_of(sizes: tl.tensor, AXIS: tl.constexpr = 1) -> tl.tensor:
+    """Powers of two, in which the largest size along the axis is about `_ROW_SIZE`."""
+    largest = tl.maximum(tl.max(sizes, AXIS, keep_dims=True), 1e-30)
     return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * (1 / _ROW_SIZE)
 
 

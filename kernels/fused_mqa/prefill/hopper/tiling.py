@@ -182,6 +182,8 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
     fitting = spec.stages + (budget - spec.shared_bytes()) // spec.stage_bytes()
     if shape.streams:
         fitting = min(fitting, max(_STREAMED_BYTES // spec.stage_bytes(), 2))
+    if shape.qk8 and not shape.fp8 and shape.tile_dim == 128:  # a third stage measures slower
+        fitting = min(fitting, 2)
     config = replace(config, prefetch=wanted.prefetch or min(fitting, _MAX_STAGES))
     return Tiles(config, _spec(shape, config, packed_heads, wanted))
 
@@ -231,9 +233,9 @@ def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int, wanted: 
     dim, tail, out_dim = _widths(shape, wanted)
     # Scores, P and the output at once take more registers than three warpgroups have, or FP8's widest heads leave.
     roomy = config.num_warpgroups < 3 and not (shape.fp8 and out_dim == 256)
-    # FP8 keeps its second level of sums in the output's buffer, which must then hold whole rows. Where a tail or the
-    # rotation takes room, a narrower buffer leaves enough for one more stage.
-    out_columns = out_dim if shape.fp8 else 64 if tail or shape.rotates_q else min(out_dim, 128)
+    # FP8 keeps its second level of sums in the output's buffer, which must then hold whole rows. Where a tail takes
+    # room, a narrower buffer leaves enough for one more stage.
+    out_columns = out_dim if shape.fp8 else 64 if tail else min(out_dim, 128)
     gathers = ROWS % packed_heads > 0
     return PrefillSpec(
         warpgroups=config.num_warpgroups,
