@@ -61,6 +61,13 @@ workloads:
     kernels: [fused]
     gates:
       - {kernel: fused, metric: speedup, min: 1.05, over: geomean}
+  - name: prefill-peaked
+    dtype: [fp16, bf16]
+    seq_len: 16K
+    inputs: peaked
+    kernels: [fused, fused-fp8]
+    gates:
+      - {kernel: fused, metric: speedup, min: 0.98, over: geomean}
   - name: decode
     op: decode
     dtype: bf16
