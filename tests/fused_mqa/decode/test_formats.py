@@ -210,3 +210,22 @@ def test_no_bias_builds_up_over_a_long_row(name, most, draw):
     out = cache.attend(q, num_splits=2)
     assert relative_error(out, reference.attention(q.double(), k, v)) < most
     assert relative_error(out, reference.attention(q.double(), *(x[None] for x in cache.read(0)))) < 0.004
+
+
+@pytest.mark.gpu
+def test_each_replay_sees_the_token_that_it_appends(draw, assert_rows_close):
+    """Tiles are fetched while the append kernel runs. The new key outweighs the others, and crosses into a new tile."""
+    cache = KVCache(3, 300, 1, 128, dtype=BF16, device="cuda", format="int4", page_size=16)
+    cache.append(*draw(2, 3, 254, 1, 128, dtype=BF16), counts=[124, 1, 254])
+    q, v = draw(2, 3, 1, 1, 128, dtype=BF16)
+    graph = torch.cuda.CUDAGraph()
+    cache.attend(q, q, v)
+    with torch.cuda.graph(graph):
+        out = cache.attend(q, q, v)
+    for _ in range(6):
+        q.copy_(draw(*q.shape)), v.copy_(draw(*v.shape))
+        graph.replay()
+        for b in range(3):
+            expected = reference.attention(q[b, None].double(), *(x[None].double() for x in cache.read(b)))
+            assert_rows_close(out[b, None], expected, epsilons=2)
+    assert cache.lengths.tolist() == [131, 8, 261]
