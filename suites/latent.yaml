@@ -22,8 +22,9 @@ workloads:
       - {batch: [1, 16, 128], heads: [16, 128], kv_len: 16K, ragged: true}
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, min: 1.03, over: geomean}
+      - {kernel: fused, metric: speedup, min: 1.15, over: geomean}
       - {kernel: fused, metric: speedup, min: 0.97}
+      - {kernel: fused, metric: speedup, vs: best, min: 0.95}
       - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
   - name: prefill
     baseline: vllm-fa3

@@ -67,9 +67,9 @@ def test_any_group_is_packed_where_requests_are_short_or_it_is_asked_for(path, h
     assert plan(path, {}, heads=heads, length=100).pack_gqa and plan(path, {"pack_gqa": True}, heads=heads).pack_gqa
 
 
-def test_int8_scores_hold_three_blocks_and_take_turns():
+def test_int8_scores_hold_two_blocks_and_take_turns():
     default = plan("hopper", {}, **QK8)
-    assert (default.prefetch, default.pingpong) == (3, True)
+    assert (default.prefetch, default.pingpong) == (2, True)
 
 
 def test_heads_wider_than_256_take_the_portable_path_on_hopper():
