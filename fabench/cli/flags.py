@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
+from fabench.catalogue import KERNELS
+
 PATH = click.Path(path_type=Path)
 DTYPE = click.Choice(["bf16", "fp16"], case_sensitive=False)
-MODEL_KERNEL = click.Choice(
-    ["fused", "fused-qk8", "fused-fp8", "fused-kv8", "fused-k8v4", "fused-kv4", "fa3", "sdpa", "vllm-fa3"],
-    case_sensitive=False,
-)
+_CACHED = [name for name, kernel in KERNELS.items() if kernel.cache_format]
+MODEL_KERNEL = click.Choice(["fused", "fused-qk8", *_CACHED, "fa3", "sdpa", "vllm-fa3"], case_sensitive=False)
 
 
 def shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[int, int]:
