@@ -113,7 +113,7 @@ def _end_to_end(lengths: Lengths, sizes: Sizes, b: tl.tensor, spec: tl.constexpr
 
 @triton.jit
 def persistent_share(lengths: Lengths, sizes: Sizes, worker: tl.tensor, b: tl.tensor, spec: tl.constexpr) -> tuple:
-    """The worker's sequences `[b, b_end)`, how many tiles of the first belong to others, and its tiles in all."""
+    """The worker's range of the sequences `b`, how many tiles of the first belong to others, and its tiles in all."""
     start, stop, share = _end_to_end(lengths, sizes, b, spec)
     done = stop <= worker * share
     reached = (start < (worker + 1) * share) & (start < stop)

@@ -9,6 +9,7 @@ from fused_mqa.call.storage import CacheFormat
 from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
+from fused_mqa.decode.hopper.ring import DIM
 
 # The persistent schedule keeps every length in registers. One of these sizes is compiled, not one per batch size.
 _BATCH_BLOCKS = (128, 1024, 4096)
@@ -87,8 +88,8 @@ def configure(
     (_, _, heads, head_dim), k, options, step = problem.q.shape, problem.k, problem.options, _TILE_SIZES[0]
     keys, paged = cdiv(visible_keys(problem, q_len), step) * step, problem.cache.page_table is not None
     size, codes = 1 if problem.format else k.itemsize, problem.format
-    turned = hopper and codes is not None and head_dim == 128 and problem.page_size % 8 == 0
-    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, codes, turned)
+    keys_are_rows = hopper and codes is not None and head_dim == DIM.value and problem.page_size % 8 == 0
+    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, codes, keys_are_rows)
     return shape, _choose(shape, wanted, options.num_splits, options.sm_margin, gpu)
 
 
@@ -139,6 +140,8 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
 
 def _tile_of_query_rows(shape: DecodeShape, config: KernelConfig, rows: int, load: float, limits: Limits) -> _Tile:
     codes = shape.format
+    if codes and (config.block_q or 0) > _MOST_ROWS_OVER_CODES:
+        raise UnsupportedError(f"over an integer cache, this kernel takes a block_q of 16 or 32, not {config.block_q}")
     block_d = padded_dim(shape.head_dim) if codes else max(32, next_power_of_2(shape.head_dim))
     block_q = config.block_q or _best_rows(shape, rows, block_d, load)
     key_bytes = block_d * (codes.keys.bits + codes.values.bits) // 8 if codes else 2 * block_d * shape.element_size
@@ -221,8 +224,6 @@ def _check_config(shape: DecodeShape, config: KernelConfig, num_splits: int) -> 
     for name in ("block_q", "block_k"):
         if (size := getattr(config, name)) not in (None, *_TILE_SIZES):
             raise UnsupportedError(f"decode needs a {name} that is a power of two from 16 to 256, not {size}")
-    if shape.format and not shape.keys_are_rows and (config.block_q or 0) > _MOST_ROWS_OVER_CODES:
-        raise UnsupportedError(f"over an integer cache, this kernel takes a block_q of 16 or 32, not {config.block_q}")
     if config.block_v is not None:
         raise UnsupportedError("decode has no block_v: it loads keys and values in the same tiles")
     if config.num_warpgroups not in (None, 1, 2):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from fused_mqa import KernelConfig, UnsupportedError, explain, fused_mqa_kernel, reference
+from fused_mqa import KernelConfig, KVCache, UnsupportedError, explain, fused_mqa_kernel, reference
 from tests.fused_mqa.prefill.cases import LAYOUTS
+from tests.offline import as_gpu
 
 FP8 = torch.float8_e4m3fn
 
@@ -149,6 +150,41 @@ def test_the_plan_can_be_given_back_as_a_config(device):
     assert "num_splits=3" in explain(q, cache, cache, op="decode", num_splits=3).describe()
     with pytest.raises(TypeError, match="scales"):
         explain(q, cache, cache, op="decode", scales=q)
+
+
+def plan_over_codes(path, head_dim=128, page_size=16, **fields):
+    cache = KVCache(4, 960, 1, head_dim, dtype=torch.float16, device="cpu", format="int4", page_size=page_size)
+    with as_gpu(path):
+        return cache.explain(shaped("cpu", 4, 2, 32, head_dim), config=KernelConfig(**fields))
+
+
+@pytest.mark.parametrize(
+    ("path", "cache", "keys_as_rows"),
+    [
+        ("hopper", {}, True),
+        ("hopper", {"page_size": 12}, False),
+        ("hopper", {"head_dim": 64}, False),
+        ("portable", {}, False),
+    ],
+)
+def test_only_the_hopper_kernel_takes_64_rows_over_codes(path, cache, keys_as_rows):
+    plan = plan_over_codes(path, **cache)
+    assert ("keys_as_rows" in plan.describe()) == keys_as_rows
+    assert plan.config.block_q == (64 if keys_as_rows else 32)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "message"),
+    [
+        ("portable", {"block_q": 64}, "block_q of 16 or 32, not 64"),
+        ("hopper", {"block_q": 128}, "block_q in .*, not 128"),
+        ("hopper", {"block_k": 32}, "block_k in .*, not 32"),
+        ("hopper", {"num_warpgroups": 2}, "num_warpgroups in .*, not 2"),
+    ],
+)
+def test_a_tile_that_codes_cannot_take_is_refused(path, fields, message):
+    with pytest.raises(UnsupportedError, match=message):
+        plan_over_codes(path, **fields)
 
 
 @pytest.mark.parametrize(
