@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import triton
@@ -63,6 +63,34 @@ def allow_compile_hooks() -> None:
 def _serialise_dataclasses(name: str, signature: Any, constants: dict[Any, Any], *others: Any) -> str:
     plain = {place: repr(x) if is_dataclass(getattr(x, "value", x)) else x for place, x in constants.items()}
     return _serialise(name, signature, plain, *others)
+
+
+@functools.cache
+def speed_up_interpreter() -> None:
+    """Spares it two kinds of work that change no result, and take two thirds of its time."""
+    if RELEASE > (3, 9):
+        return
+    from triton.runtime import interpreter
+
+    # It computes each integer again in 64 bits, for an overflow check that only asserts under `debug`.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches `triton.language` at each call of a jitted function, though a patch lasts until the launch ends.
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: set[int] = set()
+
+    def patch_once(function: Any) -> Any:
+        if (module := id(function.__globals__)) in patched:
+            return None
+        patched.add(module)
+        return patch(function)
+
+    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def current_device() -> int:
