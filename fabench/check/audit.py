@@ -21,6 +21,8 @@ _QUICK_CALL_US = 10e3  # a built-in kernel that takes longer is called from Pyth
 # A kernel is this much slower on new values, every time, only if it remembers the old ones.
 _MEMORY_RATIO = 3
 _MEMORY_SLACK_US = 100
+# A busy host can delay three calls in a row. After q, k and v, each of these gives another mix that is unseen.
+_FURTHER_FLIPS = ("q", "k", "q")
 
 
 class Answers:
@@ -101,6 +103,11 @@ class Audit:
     def fresh_values(self, replay: Replay, bind: Callable[[Inputs], Call], latency_us: float) -> None:
         """Changes one input after another in place. The timed call must follow each, and as quickly as it was timed."""
         inputs, flipped, slower = self._answers.inputs, [], []
+
+        def slowdown(new_us: float) -> float:
+            is_slow = new_us > _MEMORY_RATIO * latency_us + _MEMORY_SLACK_US
+            return new_us / max(latency_us, replay.time_slice(0)) if is_slow else 1
+
         self.inputs_unchanged()
         try:
             for name in self._answers.flips:
@@ -112,12 +119,16 @@ class Audit:
                 oracle, standard = self._answers.after(len(flipped)), self._standard(operands)
                 if fault := oracle.check(out, standard).fault:
                     raise Wrong(f"{self._ignores(name)}: {fault}")
-                if new_us > _MEMORY_RATIO * latency_us + _MEMORY_SLACK_US:
-                    slower.append(new_us / max(latency_us, replay.time_slice(0)))
-            if len(slower) > 2 and min(slower) > _MEMORY_RATIO:
-                raise Wrong(f"it keeps its answers: on values that it has not seen, it is {min(slower):.0f}x slower")
+                slower.append(slowdown(new_us))
             many = self._contender.spec.call is not None or latency_us < _QUICK_CALL_US
             self._plain_calls(bind(operands), oracle, standard, _PLAIN_CALLS if many else 1)
+            if len(slower) > 2 and min(slower) > _MEMORY_RATIO:
+                for name in _FURTHER_FLIPS:
+                    flipped.append(name)
+                    self._change(name)
+                    slower.append(slowdown(replay.time_slice(0)))
+                if (least := min(slower)) > _MEMORY_RATIO:
+                    raise Wrong(f"it keeps its answers: on values that it has not seen, it is {least:.0f}x slower")
         finally:
             for name in flipped:
                 fresh.flip(inputs, name)

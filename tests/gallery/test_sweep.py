@@ -40,6 +40,18 @@ def test_a_cheat_is_wrong_and_has_no_time(tmp_path, name):
     assert records["honest"].status == "ok"
 
 
+def test_three_delays_that_meet_new_values_make_no_cheat(tmp_path):
+    source = """
+seen = set()
+def delayed(q, k, v, causal):
+    if (values := b"".join(x.numpy().tobytes() for x in (q, k, v))) not in seen:
+        seen.add(values)
+        time.sleep(0.1 * (len(seen) <= 4))
+    return attention(q, k, v, causal=causal)
+"""
+    assert measure(write_suite(tmp_path, source, {"delayed": ""}))["delayed"].status == "ok"
+
+
 @pytest.mark.parametrize("keys", ["precision: fp8", "tolerance: 0.5"])
 @pytest.mark.parametrize("inputs", ["normal", "outliers"])
 def test_a_loose_tolerance_hides_no_tile(tmp_path, keys, inputs):
