@@ -18,7 +18,7 @@ if not HAS_GPU:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks what `make test-long` runs: compiling for SM90, and without a GPU the widest sweeps of cases."""
+    """Adds to what `make test-long` runs: compiling for SM90, and without a GPU the widest sweeps of cases."""
     for item in items:
         is_sweep = item.originalname in ("test_a_right_kernel_passes", "test_is_right")
         is_8_bit_sweep = "prefill/test_results" in item.nodeid and any(x in item.name for x in ("-fp8-", "-qk8-"))

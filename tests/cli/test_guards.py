@@ -27,6 +27,7 @@ def test_a_misspelt_function_is_an_error_that_names_it(fabench, files):
     assert not Path("run").exists()
 
 
+@pytest.mark.long
 def test_an_edited_kernel_is_neither_resumed_nor_merged(fabench, files):
     sweep = (*SWEEP, "mine=k.py:attend", "--shard")
     assert fabench(*sweep, "1/2", "--out", "first").exit_code == 0

@@ -131,6 +131,7 @@ def test_fp8_is_a_switch_on_the_same_engine(planned, started, monkeypatch):
     assert [record.precision for record in records.values()] == ["fp16", "fp16", "fp8"]
 
 
+@pytest.mark.long
 def test_engines_in_processes_of_their_own_and_a_refusal_at_start_up(planned, tmp_path, monkeypatch, pytestconfig):
     Path("config.json").write_text(json.dumps(SHAPE | {"model_type": "llama", "alibi": [1, 1]}))
     Path("vllm.py").write_text("from tests.fused_mqa.integrations import fake_vllm\nfake_vllm.install()\n")

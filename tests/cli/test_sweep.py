@@ -55,6 +55,7 @@ def test_a_hopper_suite_without_a_hopper_gpu_points_to_what_does_run(fabench_pro
 
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.long
 def test_a_stopped_sweep_keeps_its_cases_and_resumes(fabench_process, without_gpu, tmp_path, stop, code):
     (tmp_path / "mine.py").write_text(GATED_KERNEL)
     (tmp_path / "suite.yaml").write_text(GATED_SUITE)

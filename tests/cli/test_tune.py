@@ -22,6 +22,7 @@ def suite(tmp_path):
     (tmp_path / "suite.yaml").write_text(SUITE)
 
 
+@pytest.mark.long
 def test_the_search_climbs_past_a_wrong_setting_and_a_sweep_then_uses_its_table(fabench, monkeypatch):
     def made_up(bench, case, running, eager):
         """Prefill gains from two fields at once, and would gain most from a setting that is wrong."""
@@ -47,6 +48,7 @@ def test_the_search_climbs_past_a_wrong_setting_and_a_sweep_then_uses_its_table(
     assert "block_k=32 prefetch=1" in config and "tuned=True" in config
 
 
+@pytest.mark.long
 def test_every_setting_that_it_tries_is_right(fabench):
     result = fabench(*TUNE, "--only", "=32")
     assert result.exit_code == 0 and "settings tried" in result.stdout
@@ -60,6 +62,7 @@ def test_it_keeps_an_existing_table_and_says_when_there_is_nothing_to_tune(faben
     assert Path("tuning.json").read_text() == "mine"
 
 
+@pytest.mark.long
 def test_it_finds_the_fastest_right_variant_of_a_users_kernel_in_one_process(fabench):
     Path("k.py").write_text("""
 import os, pathlib, time

@@ -20,6 +20,7 @@ workloads:
 
 
 @pytest.mark.parametrize("index", range(3))
+@pytest.mark.long
 def test_gradients_are_checked_and_timed(index):
     suite = parse_suite(SUITE)
     case = suite.cases[index]

@@ -95,6 +95,7 @@ def listening(pid):
             yield getattr(address, "ipv4_mapped", None) or address
 
 
+@pytest.mark.long
 def test_each_executor_outlives_a_killed_worker_and_ray_resumes_the_others_run(folder):
     (folder / "victim").write_text("worker")
     run, err = finish(start_sweep(folder), folder)

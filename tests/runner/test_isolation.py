@@ -114,6 +114,7 @@ def is_gone(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
 def test_kill_and_ctrl_c_lose_only_the_case_in_flight_and_leave_no_process(tmp_path):
     write_suite(tmp_path, STALLS, {"stalls": ""}, "seq_len: [16, 32]")
     # A test run in the background inherits an ignored SIGINT.

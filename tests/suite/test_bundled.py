@@ -59,6 +59,7 @@ def test_the_schema_catches_mistakes(keys):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
 @pytest.mark.parametrize("workload", ["rotation", "v-block", "fusion"])
+@pytest.mark.long
 def test_the_ablations_that_need_no_hopper_gpu_are_right(workload):
     suite = load_suite("ablations")
     case = suite.workload(workload).cases[0].model_copy(update={"q_len": 40, "kv_len": 40, "heads": 2})

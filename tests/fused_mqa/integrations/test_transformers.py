@@ -230,6 +230,7 @@ def test_float32_goes_to_pytorch_and_says_so(build, batch):
         "import fused_mqa.integrations.transformers_cache",
     ],
 )
+@pytest.mark.long
 def test_importing_fused_mqa_registers_it_in_any_order(imports):
     code = f"import sys; {imports}; import transformers; print('fused_mqa_fp8' in transformers.AttentionInterface())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
