@@ -63,11 +63,12 @@ workloads:
       - {kernel: fused, metric: speedup, min: 1.05, over: geomean}
   - name: prefill-peaked
     dtype: [fp16, bf16]
-    seq_len: 16K
+    seq_len: [4K, 16K]
     inputs: peaked
     kernels: [fused, fused-fp8]
     gates:
-      - {kernel: fused, metric: speedup, min: 0.98, over: geomean}
+      - {kernel: fused, metric: speedup, min: 0.98, over: geomean, where: {seq_len: 16K}}
+      - {kernel: fused, metric: speedup, min: 0.9, over: geomean, where: {seq_len: 4K}}
   - name: decode
     op: decode
     dtype: bf16
