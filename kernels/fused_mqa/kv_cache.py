@@ -16,7 +16,7 @@ from fused_mqa.config import KernelConfig, Plan
 from fused_mqa.dispatch import plan_cache
 from fused_mqa.dispatch.plan import Planner
 from fused_mqa.fallback import pytorch
-from fused_mqa.formats import cache, rotation
+from fused_mqa.formats import centre, rotation
 from fused_mqa.formats.integer import FORMATS as INTEGER_FORMATS
 from fused_mqa.page_pool import PagePool
 
@@ -99,8 +99,8 @@ class KVCache:
             scales = storage.new_zeros(blocks, kv_heads, tokens, dtype=torch.int32).mT
             rotates = incoherent and iterations > 0
             hadamard = rotation.matrix(head_dim, seed, iterations, dtype, self.device) if rotates else None
-            centre = storage.new_zeros(kv_heads, head_dim, dtype=torch.float32)
-            self._encoding = Encoding(scales, hadamard, centre, centre.clone() if codes else None)
+            zeros = storage.new_zeros(kv_heads, head_dim, dtype=torch.float32)
+            self._encoding = Encoding(scales, hadamard, zeros, zeros.clone() if codes else None)
         # The host's upper bound on the lengths. It is None once a graph may be advancing them unseen.
         self._longest: int | None = 0
         # With a pool, the lengths themselves while the host knows them.
@@ -209,7 +209,7 @@ class KVCache:
             if self._longest is not None and not self._capturing():
                 self._longest = min(self._longest, longest)
             if self._encoding and longest == 0:
-                cache.clear_centre(self._encoding)
+                centre.clear(self._encoding)
         self.overflowed.zero_()
         self._known = None
         if self._pool and self._capturing():
@@ -308,14 +308,14 @@ class KVCache:
     def _choose_centre(self, problem: Problem) -> None:
         """From the first tokens that the cache gets. All sequences have one centre, since they may share pages."""
         assert problem.new and self._encoding
-        (batch, tokens, _, _), counts = problem.new.k.shape, problem.new.counts
+        tokens = problem.new.k.shape[1]
         step = -(-tokens // _CENTRE_SAMPLE)
-        keys, positions = problem.new.k[:, ::step], torch.arange(0, tokens, step, device=self.device)
+        keys = problem.new.k[:, ::step]
         if problem.rotary:
             (cos, sin, _), interleaved = problem.rotary, problem.options.rotary_interleaved
-            keys = reference.rotate(keys, cos, sin, interleaved, positions.clamp(max=len(cos) - 1))
-        is_token = (positions < (tokens if counts is None else counts[:, None])).expand(batch, -1)
-        cache.set_centre(keys.flatten(0, 1), is_token.flatten(), self._encoding)
+            positions = torch.arange(0, tokens, step, device=self.device).clamp(max=len(cos) - 1)
+            keys = reference.rotate(keys, cos, sin, interleaved, positions)
+        centre.choose(keys, step, problem.new.counts, self._encoding)
 
     def _check_room(self, problem: Problem) -> None:
         """Waits for the device only when the host's bound cannot vouch for the room."""

@@ -51,35 +51,12 @@ def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl
     return wide
 
 
-def set_centre(keys: Tensor, is_token: Tensor, encoding: Encoding) -> None:
-    """Sets the `centre` for keys like these, which are [token, kv_head, dim] and count where `is_token`.
-
-    Softmax ignores a vector that all keys share, but rounding does not: its error grows with the whole key. So each
-    channel loses its mean, or as much of that as enlarges no key: a small one, such as a first token's, may hold most
-    of the attention. A mean that so few tokens could have by chance is left alone.
-    """
-    keys, is_absent, count = keys.float(), ~is_token[:, None, None], is_token.sum()
-    least, greatest = keys.masked_fill(is_absent, torch.inf).amin(0), keys.masked_fill(is_absent, -torch.inf).amax(0)
-    keys = keys.masked_fill(is_absent, 0)
-    centre = (keys.sum(0) / count).clamp(2 * greatest.clamp(max=0), 2 * least.clamp(min=0))
-    chance = 4 * keys.abs().sum(0).mean(1, keepdim=True) / count**1.5
-    encoding.centre.copy_(_rotated(torch.where(centre.abs() > chance, centre, 0), encoding))
-    if encoding.plain_centre is not None:
-        encoding.plain_centre.copy_(_rotated(encoding.centre, encoding, inverse=True))
-
-
-def clear_centre(encoding: Encoding) -> None:
-    encoding.centre.zero_()
-    if encoding.plain_centre is not None:
-        encoding.plain_centre.zero_()
-
-
 def encode(k: Tensor, v: Tensor, encoding: Encoding, codes: CacheFormat | None) -> tuple[Tensor, Tensor, Tensor]:
     """For float32 k and v, [..., kv_head, dim]: what is left to round of each, and the words that hold their scales."""
-    k = _rotated(k, encoding) - encoding.centre
+    k = rotated(k, encoding) - encoding.centre
     if codes:
         k, k_step = reference.quantise(k, codes.keys.bits, codes.keys.widest_step)
-        v, v_step = reference.quantise(_rotated(v, encoding), codes.values.bits, codes.values.widest_step)
+        v, v_step = reference.quantise(rotated(v, encoding), codes.values.bits, codes.values.widest_step)
         return k, v, torch.stack([k_step, v_step], -1).view(torch.int32)[..., 0]
     both = torch.stack([k, v], -1)
     needed = both.abs().amax(-2, keepdim=True) / (E4M3_MAX.value * SCALE_UNIT.value)
@@ -93,13 +70,13 @@ def decode(k: Tensor, v: Tensor, words: Tensor, encoding: Encoding, codes: Cache
     k_scale, v_scale = words[..., None].view(torch.bfloat16).float().unbind(-1)
     if codes:
         k = reference.dequantise(k, k_scale, codes.keys.bits)
-        v = _rotated(reference.dequantise(v, v_scale, codes.values.bits), encoding, inverse=True)
+        v = rotated(reference.dequantise(v, v_scale, codes.values.bits), encoding, inverse=True)
     else:
         k, v = (x.float() * (scale * SCALE_UNIT.value)[..., None] for x, scale in ((k, k_scale), (v, v_scale)))
-    return _rotated(k + encoding.centre, encoding, inverse=True), v
+    return rotated(k + encoding.centre, encoding, inverse=True), v
 
 
-def _rotated(x: Tensor, encoding: Encoding, inverse: bool = False) -> Tensor:
+def rotated(x: Tensor, encoding: Encoding, inverse: bool = False) -> Tensor:
     if encoding.hadamard is None:
         return x
     head_dim = x.shape[-1]

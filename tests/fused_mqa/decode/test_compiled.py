@@ -16,6 +16,13 @@ def cache_step(batch, options, path="hopper", limits=devices.H100):
         cache.attend(q, q[:, :, :1], q[:, :, :1], rotary_cos=table, rotary_sin=table, causal=True)
 
 
+def first_tokens(head_dim, options):
+    cache = KVCache(2, 512, 2, head_dim, dtype=torch.bfloat16, device="cpu", **options)
+    k = torch.empty(2, 300, 2, head_dim, dtype=torch.bfloat16)
+    with as_gpu():
+        cache.append(k, k, counts=[300, 1])
+
+
 def reading_codes():
     cache = KVCache(4, 4096, 1, 128, dtype=torch.float16, device="cpu", format="k8v4")
     with as_gpu():
@@ -54,7 +61,7 @@ def growing_lengths():
     ("batch", "options"), [(1, {}), (4, {"page_size": 16}), (4, {"fp8": True})], ids=["one", "paged", "fp8"]
 )
 def test_the_hopper_loop_streams_the_cache(batch, options):
-    append, attend, combine, advance = in_compiler(cache_step, batch, options)
+    append, attend, combine, advance = in_compiler(cache_step, batch, options)[-4:]
     (loop,) = attend.inner_loops()
     copies = [line for line in loop if "LDGSTS" in line]
     # The only narrow loads are a tile's scales and its pages.
@@ -73,7 +80,7 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
 )
 @pytest.mark.parametrize("path", ["hopper", "portable"])
 def test_codes_reach_the_tensor_cores_once_and_unconverted(batch, options, path):
-    append, attend, *_ = in_compiler(cache_step, batch, options, path)
+    _, append, attend, *_ = in_compiler(cache_step, batch, options, path)
     (loop,) = attend.inner_loops()
     if path == "hopper":  # 64 keys are 8 products of 64 x 16 codes, and so are their values
         assert sum("HGMMA" in line for line in loop) == (16 if batch == 1 else 32) and not attend.serialised
@@ -82,6 +89,13 @@ def test_codes_reach_the_tensor_cores_once_and_unconverted(batch, options, path)
     assert not any("I2F" in line or "LDS.U8" in line or "LDS.U16" in line for line in loop)
     assert sum("LDGSTS" in line and ".128" not in line for line in loop) == 1
     assert attend.spills_in_a_loop == append.spill_bytes == 0
+
+
+@pytest.mark.parametrize(("head_dim", "options"), [(256, {"format": "int8"}), (72, {"fp8": True, "incoherent": False})])
+def test_an_empty_cache_chooses_its_centre_in_one_launch(head_dim, options):
+    kernels = in_compiler(first_tokens, head_dim, options)
+    assert [kernel.name for kernel in kernels] == ["centre_kernel", "append_kernel", "advance_kernel"]
+    assert kernels[0].spill_bytes == 0
 
 
 def test_without_rope_the_hopper_kernel_rotates_q_itself():
