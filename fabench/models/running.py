@@ -18,6 +18,7 @@ from fabench.inputs.generate import DTYPES
 from fabench.measure.replay import synchronize
 from fabench.models.loading import load_model, most_positions
 from fabench.models.observing import Observer, observing
+from fabench.models.scoring import Score
 from fabench.refusals import Unsupported
 from fused_mqa.integrations.transformers_cache import FusedCache
 
@@ -27,6 +28,7 @@ IMPLEMENTATIONS = {
     **{"fa3": "fabench_fa3", "sdpa": "sdpa"},
 }
 _PROMPT = 128  # tokens of a window that go before those that are read through the cache
+_BATCH_TOKENS, _BATCH_LOGITS = 2**14, 2**30  # of the windows that are read together
 
 
 @dataclass(frozen=True)
@@ -92,17 +94,36 @@ class LanguageModel:
         peak = torch.cuda.max_memory_allocated() if on_gpu else None
         return Generation(seconds[0], seconds[1:], torch.stack(logits).double().cpu(), cache.nbytes, peak)
 
-    def predict(self, window: Tensor, step: int | None) -> Tensor:
-        """The logits after each token of `window`, with no cache.
+    def perplexity(self, tokens: list[int], context: int) -> float:
+        """Of every token but the first, in windows that each start afresh."""
+        score = Score()
+        for windows, targets in self.batches(tokens, context, None):
+            score.add(self.predict(windows, None)[0], targets[0], None)
+        return score.perplexity
+
+    def batches(self, tokens: list[int], context: int, step: int | None) -> list[tuple[Tensor, Tensor]]:
+        """Windows of one length, [windows, tokens], and the token that follows each of theirs.
+
+        With a `step` a call waits for Python, so it takes as many windows as the limits allow. Without, it takes one.
+        """
+        most = min(_BATCH_TOKENS, _BATCH_LOGITS // self._config.vocab_size) if step else 0
+        pairs = torch.tensor([tokens[:-1], tokens[1:]], device=self.device)
+        whole = pairs.shape[1] // context * context
+        full = pairs[:, :whole].view(2, -1, context).split(max(most // context, 1), 1)
+        return [(batch[0], batch[1]) for batch in (*full, pairs[:, None, whole:]) if batch.numel()]
+
+    def predict(self, windows: Tensor, step: int | None) -> Tensor:
+        """The logits after each token of `windows`, with no cache.
 
         With a `step`, a prompt fills the cache and the other tokens follow so many at a time. Only those get logits.
         """
         if step is None:
-            return self._model(window[None], use_cache=False).logits[0]
-        prompt = min(_PROMPT, (len(window) + 1) // 2)
-        options = {self._cache_keyword: FusedCache(self._config, len(window), self._format), "use_cache": True}
-        pieces = [window[:prompt], *(window[start : start + step] for start in range(prompt, len(window), step))]
-        return torch.cat([self._model(piece[None], **options).logits[0] for piece in pieces])[prompt:]
+            return self._model(windows, use_cache=False).logits
+        length = windows.shape[1]
+        prompt = min(_PROMPT, (length + 1) // 2)
+        options = {self._cache_keyword: FusedCache(self._config, length, self._format), "use_cache": True}
+        pieces = [windows[:, :prompt], *(windows[:, start : start + step] for start in range(prompt, length, step))]
+        return torch.cat([self._model(piece, **options).logits for piece in pieces], 1)[:, prompt:]
 
 
 @functools.lru_cache(maxsize=1)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from fabench.models import running
 from fabench.models.loading import load_config, load_model
 from fabench.models.plan import model_suite
 from fabench.models.running import IMPLEMENTATIONS, LanguageModel
@@ -87,6 +88,33 @@ def test_perplexity_and_divergence_are_measured_through_the_cache(tiny, tmp_path
     assert [(record.path, record.tokens) for record in found.values()] == [("sdpa", 19), *[("fused_mqa", 19)] * 2]
     assert (base.perplexity, kv8.perplexity) == pytest.approx((expected, expected), rel=0.01)
     assert 0 < 30 * kv8.kl_divergence < kv4.kl_divergence
+
+
+@pytest.mark.parametrize(("most_tokens", "batches"), [(1, [1] * 5), (27, [3, 1, 1]), (1000, [4, 1])])
+def test_windows_that_are_read_together_each_start_afresh(tiny, tmp_path, monkeypatch, most_tokens, batches):
+    monkeypatch.setattr(running, "_BATCH_TOKENS", most_tokens)
+    with mock.patch.object(LanguageModel, "predict", autospec=True, side_effect=LanguageModel.predict) as predict:
+        found = records(tmp_path, text=tmp_path / "text.txt", context=9, kernels=["fused-kv8"])
+    assert [len(call.args[1]) for call in predict.call_args_list[::2]] == batches
+    ids = torch.arange(len(WORDS))
+    with torch.no_grad():  # the last window has 3 tokens, and the first half of each is its prompt
+        losses = [
+            torch.nn.functional.cross_entropy(tiny(window[None]).logits[0], targets, reduction="none")
+            for window, targets in zip(ids[:-1].split(9), ids[1:].split(9), strict=True)
+        ]
+    expected = math.exp(torch.cat([loss[(len(loss) + 1) // 2 :] for loss in losses]).mean())
+    for record in found.values():
+        assert (record.tokens, record.perplexity) == (4 * 4 + 1, pytest.approx(expected, rel=0.01))
+        assert record.kl_divergence < 1e-3
+
+
+@pytest.mark.parametrize("context", [13, 20, 64])
+def test_a_model_gives_its_perplexity_without_a_suite(tiny, tmp_path, context):
+    model, ids = LanguageModel(str(tmp_path / "tiny"), "fp16", torch.device("cpu")), torch.arange(len(WORDS))
+    with torch.no_grad():
+        logits = torch.cat([tiny(window[None]).logits[0] for window in ids[:-1].split(context)])
+        expected = math.exp(torch.nn.functional.cross_entropy(logits, ids[1:]))
+        assert model.perplexity(ids.tolist(), context) == pytest.approx(expected, rel=2e-3)
 
 
 def test_the_divergence_is_of_the_kernels_predictions_from_the_baselines():

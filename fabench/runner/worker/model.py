@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fabench.catalogue import OPS
@@ -151,16 +150,18 @@ class ModelRun(CaseRun):
         return {name: figures["settings"][name] for name in KNOBS}
 
     def _read(self, model: LanguageModel, tokens: list[int]) -> None:
-        """In windows that each start afresh. The kernels take turns on each, so that only one's logits are kept."""
+        """In windows that each start afresh. The kernels take turns on a batch, so that few logits are kept."""
         case, baseline = self._case, self._workload.baseline
-        ids, step = torch.tensor(tokens, device=self._device), case.q_len if case.q_len < case.kv_len else None
+        step = case.q_len if case.q_len < case.kv_len else None
         scores = {kernel: Score() for kernel in sorted(self._figures, key=lambda kernel: kernel != baseline)}
-        for window, targets in zip(ids[:-1].split(case.kv_len), ids[1:].split(case.kv_len), strict=True):
+        for windows, targets in model.batches(tokens, case.kv_len, step):
             right = None
             for kernel, score in scores.items():
                 with self._observed(model, kernel):
-                    logits = model.predict(window, step)
-                    score.add(logits, targets[len(targets) - len(logits) :], right)
+                    logits = model.predict(windows, step)
+                    for index, own in enumerate(logits):
+                        scored = targets[index, windows.shape[1] - len(own) :]
+                        score.add(own, scored, None if right is None else right[index])
                 if math.isnan(score.loss):
                     self._blame(kernel, Wrong(_NOT_FINITE))
                 right = logits if kernel == baseline else right
