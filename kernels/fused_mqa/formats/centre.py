@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fused_mqa.call.storage import Encoding
+from fused_mqa.call.storage import Encoding, contiguous
 from fused_mqa.common import devices
 from fused_mqa.common.addressing import View, element_pointers, row_offsets, view
 from fused_mqa.common.launcher import kernel
@@ -30,9 +30,9 @@ def choose(keys: Tensor, step: int, counts: Tensor | None, encoding: Encoding) -
         return choose_in_pytorch(keys, step, counts, encoding)
     batch, tokens, kv_heads, head_dim = keys.shape
     launch = kernel(centre_kernel, head_dim, padded_dim(head_dim), rotation.gain(head_dim, iterations=1), num_warps=8)
-    counts, results = None if counts is None else counts.contiguous(), (encoding.centre, encoding.plain_centre)
+    tables = contiguous(counts), encoding.hadamard, encoding.centre, encoding.plain_centre
     with devices.current(keys.device):
-        return launch[(kv_heads,)](view(keys), counts, encoding.hadamard, *results, batch * tokens, tokens, step)
+        return launch[(kv_heads,)](view(keys), *tables, batch * tokens, tokens, step)
 
 
 def choose_in_pytorch(keys: Tensor, step: int, counts: Tensor | None, encoding: Encoding) -> None:

@@ -61,7 +61,8 @@ def growing_lengths():
     ("batch", "options"), [(1, {}), (4, {"page_size": 16}), (4, {"fp8": True})], ids=["one", "paged", "fp8"]
 )
 def test_the_hopper_loop_streams_the_cache(batch, options):
-    append, attend, combine, advance = in_compiler(cache_step, batch, options)[-4:]
+    *before, append, attend, combine, advance = in_compiler(cache_step, batch, options)
+    assert [kernel.name for kernel in before] == ["centre_kernel"] * options.get("fp8", 0)
     (loop,) = attend.inner_loops()
     copies = [line for line in loop if "LDGSTS" in line]
     # The only narrow loads are a tile's scales and its pages.
