@@ -26,7 +26,7 @@ from fabench.suite.variants import variants_of
 
 MAX_CASES = 100_000
 BEST = "best"
-_CALL_KEYS = ("call", "args", "prepare", "precision")
+_CALL_KEYS = ("call", "args", "plan", "prepare", "build", "precision")
 
 _Known = dict[str, tuple[str, ...]]  # each name that a suite may use, with the kernels that it stands for
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fabench.catalogue import OPS, Operation
 from fabench.catalogue.ops import ATTENTION_OPS, Bound
 from fabench.suite import document, scalars
-from fabench.suite.readers import OR_NONE, Boolean, Keys, Natural, Positive, Reader, choice, number, scalar
+from fabench.suite.readers import OR_NONE, Boolean, Function, Keys, Natural, Positive, Reader, choice, number, scalar
 
 if TYPE_CHECKING:
     Op = str
@@ -120,6 +120,12 @@ class Case(Frozen):
     requests: tuple[Requests, ...] = ()  # of a step; batch is then their number, and the lengths their longest
     weight: float | None = None  # how many calls the case stands for, among those of a trace or a model's layers
     new_tokens: int | None = None  # that an engine gives each of `batch` prompts; None where `inputs` is their trace
+    mask: Annotated[Function | None, OR_NONE] = Field(
+        default=None, description="A FlexAttention mask_mod, as file.py:function, on top of causal and window."
+    )
+    score: Annotated[Function | None, OR_NONE] = Field(
+        default=None, description="A FlexAttention score_mod, as file.py:function, applied after any softcap."
+    )
 
     @cached_property
     def case_id(self) -> str:
@@ -174,6 +180,11 @@ class Case(Frozen):
     def input_file(self) -> str | None:
         """The path of `inputs: {file: ...}` as typed; `Suite.resolve` finds it."""
         return self.inputs.removeprefix(FILE_PREFIX) if self.inputs.startswith(FILE_PREFIX) else None
+
+    @property
+    def functions(self) -> list[str]:
+        """Those of the user's that it names, from the suite's folder."""
+        return [name for name in (self.mask, self.score) if name]
 
     def matches(self, where: Filter) -> bool:
         return all(getattr(self, key) in values for key, values in where.items())

@@ -92,7 +92,11 @@ class KernelKeys(Keys, title="a kernel"):
 
     call: Function | None = Field(None, description="file.py:function beside the suite, or package.module:function.")
     args: Arguments | None = Field(None, description="Keyword arguments of the function. A list makes variants.")
+    plan: Function | None = Field(None, description="A function of shapes and lengths that gives the call's keywords.")
     prepare: Function | None = Field(None, description="An untimed function of q, k and v, for layout or quantisation.")
+    build: Annotated[str, scalar(scalars.command, {"type": "string"})] | None = Field(
+        None, description="A shell command that builds it in the repository's root, or `none`."
+    )
     precision: Annotated[Precision, choice(get_args(Precision), DTYPE_ALIASES)] | None = Field(
         None, description="Default: the case's dtype."
     )

@@ -25,11 +25,18 @@ class KernelSpec(Frozen):
     options: dict[str, Any] = {}
     call: str | None = None  # file.py:function beside the suite, or package.module:function
     args: dict[str, Any] = {}
+    plan: str | None = None
     prepare: str | None = None
+    build: str | None = None  # a shell command; `none` says that there is nothing to build
     relative_to: Literal["suite", "cwd"] = "suite"  # where those files lie; `cwd` for one from the command line
     precision: Precision | None = None  # None: the case's dtype
     tolerance: float | None = None  # None: that of the precision
     variant_of: str | None = None  # the name in the suite's file, where that stands for several
+
+    @property
+    def functions(self) -> list[str]:
+        """Those of the user's that it names."""
+        return [name for name in (self.call, self.plan, self.prepare) if name]
 
     @property
     def is_own(self) -> bool:

@@ -57,6 +57,13 @@ def path(text: str) -> str:
     return name(text, limit=1000)
 
 
+def command(text: str) -> str:
+    """For a shell, which also takes several lines."""
+    if not text.strip() or "\0" in text:
+        raise ValueError("expected a shell command, or none")
+    return text.strip()
+
+
 def function(text: str) -> str:
     source, _, attribute = text.rpartition(":")
     is_source = source.endswith(".py") or all(part.isidentifier() for part in source.split("."))
