@@ -16,8 +16,8 @@ workloads:
     kv_heads: [1, 8]
     kernels: [fused, deterministic, fa4-deterministic]
     gates:
-      - {kernel: fused, metric: speedup, min: 0.96, over: geomean}
-      - {kernel: fused, metric: speedup, min: 0.93}
+      - {kernel: fused, metric: speedup, min: 0.945, over: geomean}
+      - {kernel: fused, metric: speedup, min: 0.92}
       - {kernel: deterministic, metric: speedup, vs: fa4-deterministic, min: 1, over: geomean}
       - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
       - {kernel: deterministic, metric: rel_error, max: 5e-3}

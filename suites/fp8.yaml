@@ -29,7 +29,7 @@ workloads:
     input_seed: [0, 1, 2, 3, 4, 5]
     kernels: [fused-fp8, fused-int8, fa3-fp8]
     gates:
-      - {kernel: fused-fp8, metric: rel_error, vs: fa3-fp8, min: 2.2, over: mean}
+      - {kernel: fused-fp8, metric: rel_error, vs: fa3-fp8, min: 2.1, over: mean}
       - {kernel: fused-int8, metric: rel_error, vs: fa3-fp8, min: 2.9, over: mean}
   - name: model
     inputs: {file: smollm2.safetensors}

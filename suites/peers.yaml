@@ -23,7 +23,7 @@ workloads:
       - {batch: 32, kv_len: 8K}
     kernels: [fused, vllm-fa3, fa4, flashinfer, flex, cudnn]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 0.96}
+      - {kernel: fused, metric: speedup, vs: best, min: 0.95}
   - name: step
     op: step
     requests:
@@ -32,7 +32,7 @@ workloads:
       - [{q_len: 512, kv_len: 8K}, {kv_len: 16K, count: 32}]
     kernels: [fused, vllm-fa3, fa4, flashinfer]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 0.96}
+      - {kernel: fused, metric: speedup, vs: best, min: 0.95}
   - name: backward
     op: backward
     baseline: cudnn

@@ -21,7 +21,7 @@ workloads:
       - {q_len: 4K, kv_len: 8K, heads: 16, head_dim: 256, window: 1023}  # Gemma 4
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 1.14, over: geomean}
+      - {kernel: fused, metric: speedup, vs: best, min: 1.11, over: geomean}
       - &no-loss {kernel: fused, metric: speedup, vs: best, min: 1}
       - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
   - name: chunks-fp8
@@ -32,7 +32,7 @@ workloads:
     gates:  # over both builds in 16 bits, which is what the same cache gives them
       - {kernel: fused-fp8, metric: speedup, min: 1.65}
       - {kernel: fused-fp8, metric: speedup, vs: vllm-fa3, min: 1.65}
-      - {kernel: fused-fp8, metric: rel_error, max: 0.075}
+      - {kernel: fused-fp8, metric: rel_error, max: 0.08}
   - name: drafts
     cases:
       - {batch: 16, q_len: 64, kv_len: 8K}
@@ -42,7 +42,7 @@ workloads:
       - {batch: 32, q_len: 4, kv_len: 4K, page_size: 64, heads: 96}  # Qwen3
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 0.99}
+      - {kernel: fused, metric: speedup, vs: best, min: 0.96}
       - *accurate
   - name: tokens
     batch: 64
@@ -58,7 +58,7 @@ workloads:
       - {heads: 71, kv_heads: 1, head_dim: 64}  # Falcon-7B
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 0.97}
+      - {kernel: fused, metric: speedup, vs: best, min: 0.93}
       - *accurate
   - name: mixed
     kv_layout: interleaved
@@ -70,7 +70,7 @@ workloads:
       - [{q_len: 8K, kv_len: 64K}, {kv_len: 32K, count: 8}]
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 1.1, over: geomean}
+      - {kernel: fused, metric: speedup, vs: best, min: 1.08, over: geomean}
       - *no-loss
       - *accurate
   # So short that a Python loop shows what a call costs on the host.

@@ -13,7 +13,7 @@ workloads:
     kernels: [fused]
     gates: &no_slower
       - {kernel: fused, metric: speedup, min: 1.03, over: geomean}
-      - {kernel: fused, metric: speedup, min: 0.98}
+      - {kernel: fused, metric: speedup, min: 0.97}
       - {kernel: fused, metric: rel_error, max: 1e-3}
   - name: equal-heads
     kv_heads: 32

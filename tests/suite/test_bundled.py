@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 
+from fabench.catalogue import FIGURES
 from fabench.errors import SuiteError
 from fabench.suite import bundled_suites, load_suite
 from fabench.suite.grammar import json_schema
@@ -21,6 +22,14 @@ def test_loads_by_name_and_fits_the_schema(name, tmp_path, monkeypatch):
     (tmp_path / name).mkdir()  # such as the run folder of an earlier sweep
     assert load_suite(name).name == name
     jsonschema.validate(yaml.safe_load(bundled_suites()[name].read_text()), SCHEMA)
+
+
+@pytest.mark.parametrize("name", bundled_suites())
+def test_no_gate_asks_for_an_absolute_speed(name):
+    """A healthy card may be slower than the last. A ceiling on a rate is one on traffic, which a slow card holds."""
+    for gate in (gate for workload in load_suite(name).workloads for gate in workload.gates if not gate.vs):
+        figure = FIGURES[gate.metric]
+        assert figure.unit not in ("us", "ms", "mJ") and not (figure.rate and gate.min), gate.describe()
 
 
 def test_a_misspelt_name_gets_the_nearest():
