@@ -1,1 +1,1 @@
-"""A case's tensors and the work that they take, and the files that describe cases: model configs and traces."""
+"""A case's tensors, and the work that they take."""

@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fabench.errors import FabenchError
-from fabench.inputs.configs import read_fields
+from fabench.serving.configs import read_fields
 
 # Llama-3-8B's shape, by KV heads. Times and memory do not depend on the weights, which are random.
 SHAPES = {"llama3-8b": 8, "llama3-8b-mqa": 1}

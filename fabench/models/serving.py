@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fabench.inputs.traces import TracedRequest
 from fabench.models.loading import has_random_weights, save_config
+from fabench.serving.traces import TracedRequest
 from fabench.vllm_plugin import BACKEND
 
 OURS, THEIRS = "fused_mqa", "vllm_fa3"

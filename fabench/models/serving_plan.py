@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fabench.errors import FabenchError
-from fabench.inputs.traces import TracedRequest, read_trace
 from fabench.models.loading import load_config, most_positions
 from fabench.models.plan import TIMEOUT_S, shape_of, speed_gates
+from fabench.serving.traces import TracedRequest, read_trace
 from fabench.suite import Case, Suite, Workload, format_length
 from fabench.suite.case import FILE_PREFIX
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fabench.catalogue import OPS
-from fabench.inputs.configs import LayerShape, read_config
-from fabench.inputs.schedule import Step, draw_steps
-from fabench.inputs.traces import read_trace
+from fabench.serving.configs import LayerShape, read_config
+from fabench.serving.schedule import Step, draw_steps
+from fabench.serving.traces import read_trace
 from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests
 from fabench.suite.grammar import (
     AXES,

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationInfo, WithJsonSchema, create_mo
 from pydantic.json_schema import GenerateJsonSchema
 
 from fabench.catalogue import FIGURES
-from fabench.inputs.schedule import MAX_STEPS
+from fabench.serving.schedule import MAX_STEPS
 from fabench.suite import scalars
 from fabench.suite.case import DTYPE_ALIASES, Case, format_value
 from fabench.suite.document import Mapping, Node, Sequence

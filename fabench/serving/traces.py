@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fabench.errors import SuiteError
-from fabench.inputs.files import read_text
+from fabench.serving.files import read_text
 
 MAX_MIB = 64
 MAX_TOKENS = 2**24

@@ -4,9 +4,9 @@ import random
 import pytest
 
 from fabench.errors import SuiteError
-from fabench.inputs import traces
-from fabench.inputs.schedule import draw_steps, engine_steps
-from fabench.inputs.traces import TracedRequest, read_trace
+from fabench.serving import traces
+from fabench.serving.schedule import draw_steps, engine_steps
+from fabench.serving.traces import TracedRequest, read_trace
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 09:00:00.1,4808,10\n2024-01-01 09:00:00.2,31,0\n"
 MOONCAKE = "".join(

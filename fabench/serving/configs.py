@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fabench.errors import SuiteError
-from fabench.inputs.files import read_text
+from fabench.serving.files import read_text
 
 MAX_MIB = 4
 _MAX_LAYERS = 4096

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
-from fabench.inputs.traces import TracedRequest
+from fabench.serving.traces import TracedRequest
 
 MAX_STEPS = 20_000
 # About so many query tokens take as long to multiply with a key as that key takes to read.

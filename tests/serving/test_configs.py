@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fabench.errors import SuiteError
-from fabench.inputs.configs import LayerShape, layer_shapes, read_config
+from fabench.serving.configs import LayerShape, layer_shapes, read_config
 from fabench.suite import parse_suite
 
 BASE = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "num_hidden_layers": 12}
