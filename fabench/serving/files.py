@@ -1,6 +1,8 @@
-"""The text of a file that a user brings. Never imports torch."""
+"""The text of a file that a user brings, and remarks on it. Never imports torch."""
 
 import json
+import logging
+from functools import cache
 from pathlib import Path
 
 from fabench.errors import SuiteError
@@ -16,3 +18,9 @@ def read_text(path: Path, what: str, most_mib: int) -> str:
     if len(data) > most_mib * 2**20:
         raise SuiteError(f"a {what} may be at most {most_mib} MiB", str(path))
     return data.decode(json.detect_encoding(data), errors="replace")
+
+
+@cache
+def remark(message: str) -> None:
+    """Goes to standard error unless the program has set up logging, and only once, however often the file is read."""
+    logging.getLogger("fabench").warning(message)

@@ -5,9 +5,9 @@ The engine is saturated, so no step depends on arrival times or on a GPU's speed
 
 import random
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, islice
 
 from fabench.serving.traces import TracedRequest
@@ -20,58 +20,84 @@ Step = tuple[tuple[int, int], ...]  # for each request its query tokens, and its
 
 
 @dataclass(slots=True)
-class _Running:
-    prompt: int
-    last: int  # keys at its last step; the last output token is never fed back
-    cached: int = 0
+class _Batch:
+    """The requests in flight. Those past their prompts gain one key a step, so no step needs to visit them."""
+
+    number: int = 0  # of the step
+    decoding: dict[int, int] = field(default_factory=dict)  # for each request, its keys less the step's number
+    offsets: int = 0  # the sum of those
+    chunks: list[tuple[int, int]] = field(default_factory=list)  # of the requests that are in their prompts
+
+    def step(self) -> Step:
+        return (*((1, offset + self.number) for offset in self.decoding.values()), *self.chunks)
+
+    def size(self) -> int:
+        return len(self.decoding) + len(self.chunks)
+
+    def cost(self) -> float:
+        chunks = (max(keys, queries * (keys - queries / 2) / _QUERIES_PER_READ) for queries, keys in self.chunks)
+        return sum(chunks, self.offsets + self.number * len(self.decoding))
 
 
-def engine_steps(requests: Sequence[TracedRequest], token_budget: int, max_requests: int) -> Iterator[Step]:
-    """The oldest request is served first, and a new one starts while there is budget and a place for it."""
-    waiting = deque(requests)
-    running: list[_Running] = []
-    while waiting or running:
-        step: list[tuple[int, int]] = []
-        budget = token_budget
-        while budget and len(step) < min(max_requests, len(running) + len(waiting)):
-            if len(step) == len(running):
-                prompt, output = waiting.popleft()
-                running.append(_Running(prompt, prompt + max(0, output - 1)))
-            request = running[len(step)]
-            tokens = min(budget, max(1, request.prompt - request.cached))
-            request.cached += tokens
-            budget -= tokens
-            step.append((tokens, request.cached))
-        running = [request for request in running if request.cached < request.last]
-        yield tuple(step)
+class Schedule:
+    """The first `MAX_STEPS` steps of a trace. `cached` has the tokens that each request skips of its prompt."""
 
+    def __init__(
+        self, requests: Sequence[TracedRequest], token_budget: int, max_requests: int, cached: Sequence[int] = ()
+    ) -> None:
+        self._requests, self._cached = requests, cached or [0] * len(requests)
+        self._token_budget, self._max_requests = token_budget, max_requests
+        self._costs, self._sizes = zip(*((batch.cost(), batch.size()) for batch in self._batches()), strict=True)
+        self._by_cost = sorted(range(len(self._costs)), key=self._costs.__getitem__)
+        self._ends = list(accumulate(self._costs[number] for number in self._by_cost))
 
-def draw_steps(
-    requests: Sequence[TracedRequest], count: int, token_budget: int, max_requests: int, seed: int
-) -> dict[Step, float]:
-    """At most `count` steps in the engine's order, each with the number of steps that it stands for.
+    def draw(self, count: int, seed: int) -> dict[Step, float]:
+        """At most `count` steps in the engine's order, each with the number of steps that it stands for."""
+        weights, steps = self._weights(count, seed), dict[Step, float]()
+        for batch in islice(self._batches(), max(weights) + 1):
+            if batch.number in weights:
+                step = batch.step()
+                steps[step] = steps.get(step, 0.0) + weights[batch.number]
+        return steps
 
-    A few long chunks can take as much time as thousands of single tokens. So the draws are spread evenly over the
-    steps' estimated time, and weighted by the inverse of their chance: a poor estimate adds scatter, but no bias.
-    """
+    def count_requests(self, count: int, seed: int) -> int:
+        """At most so many are in the steps of that draw. Takes no time to make them."""
+        return sum(self._sizes[number] for number in self._weights(count, seed))
 
-    def steps() -> Iterator[Step]:
-        return islice(engine_steps(requests, token_budget, max_requests), MAX_STEPS)
+    def _weights(self, count: int, seed: int) -> dict[int, float]:
+        """By the number of the step.
 
-    costs = list(map(_cost, steps()))
-    weights = dict.fromkeys(range(len(costs)), 1.0)
-    if len(costs) > count:
-        order = sorted(range(len(costs)), key=costs.__getitem__)
-        ends = list(accumulate(costs[index] for index in order))
-        share, offset = ends[-1] / count, random.Random(seed).random()
-        hits = Counter(order[bisect_right(ends, (n + offset) * share, hi=len(ends) - 1)] for n in range(count))
-        weights = {index: times * share / costs[index] for index, times in hits.items()}
-    drawn: dict[Step, float] = {}
-    for index, step in enumerate(islice(steps(), max(weights) + 1)):
-        if index in weights:
-            drawn[step] = drawn.get(step, 0.0) + weights[index]
-    return drawn
+        A few long chunks can take as much time as thousands of single tokens. So the draws are spread evenly over the
+        steps' estimated time, and weighted by the inverse of their chance: a poor estimate adds scatter, but no bias.
+        """
+        if len(self._costs) <= count:
+            return dict.fromkeys(range(len(self._costs)), 1.0)
+        share, offset, last = self._ends[-1] / count, random.Random(seed).random(), len(self._ends) - 1
+        hits = Counter(self._by_cost[bisect_right(self._ends, (n + offset) * share, hi=last)] for n in range(count))
+        return {number: times * share / self._costs[number] for number, times in hits.items()}
 
+    def _batches(self) -> Iterator[_Batch]:
+        """The oldest request is served first, and a new one starts while there is budget and a place for it.
 
-def _cost(step: Step) -> float:
-    return sum(max(keys, queries * (keys - queries / 2) / _QUERIES_PER_READ) for queries, keys in step)
+        So at most one prompt is unfinished after a step, and all older requests decode. Yields one object, changed.
+        """
+        batch, ending = _Batch(), defaultdict[int, list[int]](list)
+        index, done = 0, self._cached[0]  # the next request that is in its prompt, and the keys that it has
+        while batch.number < MAX_STEPS and (batch.decoding or index < len(self._requests)):
+            budget, first = self._token_budget - len(batch.decoding), index
+            while budget and index < len(self._requests) and batch.size() < self._max_requests:
+                tokens = min(budget, self._requests[index].prompt_tokens - done)
+                done, budget = done + tokens, budget - tokens
+                batch.chunks.append((tokens, done))
+                if done == self._requests[index].prompt_tokens:
+                    index += 1
+                    done = self._cached[index] if index < len(self._requests) else 0
+            yield batch
+            for started, (prompt, output) in enumerate(self._requests[first:index], first):
+                if output > 1:  # the last output token is never fed back
+                    batch.decoding[started] = prompt - batch.number
+                    batch.offsets += prompt - batch.number
+                    ending[batch.number + output - 1].append(started)
+            batch.offsets -= sum(map(batch.decoding.pop, ending.pop(batch.number, ())))
+            batch.number += 1
+            batch.chunks.clear()

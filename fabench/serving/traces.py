@@ -1,27 +1,32 @@
-"""Request traces: Azure's CSV and Mooncake's JSON Lines, also as a spreadsheet saves them. Never imports torch."""
+"""The requests of a trace, without its failed ones and its rows of totals. Never imports torch."""
 
-import csv
-import io
-import json
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fabench.errors import SuiteError
-from fabench.serving.files import read_text
+from fabench.serving.files import read_text, remark
+from fabench.serving.prefixes import PrefixCache
+from fabench.serving.trace_rows import BURSTGPT, VLLM, Columns, Row, plain_name, trace_rows
 
 MAX_MIB = 64
 MAX_TOKENS = 2**24
-# The prompt's and the output's column, in Azure's traces and in Mooncake's.
-_COLUMNS = (("ContextTokens", "GeneratedTokens"), ("input_length", "output_length"))
-_EXPECTED = " or ".join(" and ".join(pair) for pair in _COLUMNS)
-_HEADER_LINES = 20  # a title may stand above the header
 # A count is whole, so three digits after a separator can only be thousands.
 _COUNT = re.compile(r"\+?([0-9]{1,12}|[1-9][0-9]{0,2}(?:[,.'\u2019\s][0-9]{3}){1,3})(?:[.,]00?)?")
-
-_Row = tuple[int, list[tuple[str, Any]]]  # its line, and the name and cell of both columns
+_DIGIT = re.compile("[0-9]")
+_SCIENTIFIC = re.compile(r"\+?[0-9](?:[.,][0-9]{1,18})?[eE]\+?[0-9]{1,2}")
+# These formats record a failed request with its prompt, and no output.
+_OUTPUTS_OF_FAILURES = {plain_name(output) for _, output in (BURSTGPT, VLLM)}
+_SUMMARY = re.compile(
+    r"((\S{1,40}\s)?(sub-?)?totals?|sum|average|avg|mean|median|summe|gesamt(ergebnis)?|mittelwert|moyenne|promedio)"
+    r"(\stokens|\s\(.{1,40}\))?[:.]?",
+    re.IGNORECASE,
+)
+_STATISTIC = re.compile(r"(min(imum)?|max(imum)?|count|std(ev)?|p[0-9]{2}|[0-9]{2}%)[:.]?", re.IGNORECASE)
 
 
 class TracedRequest(NamedTuple):
@@ -29,73 +34,82 @@ class TracedRequest(NamedTuple):
     output_tokens: int
 
 
-def read_trace(path: Path) -> list[TracedRequest]:
-    """In the file's order. Raises `SuiteError` with the file and line."""
-    text, file = read_text(path, "trace", MAX_MIB), str(path)
-    rows = _json_rows(text, file) if text.lstrip().startswith("{") else _table_rows(text, file)
-    requests = []
-    for line, (prompt, output) in rows:
+class Trace(NamedTuple):
+    requests: list[TracedRequest]  # in the file's order
+    cached: list[int]  # for each, the tokens of its prompt that an earlier prompt has left in the cache
+    failed: int  # requests that were left out
+    summaries: int  # rows of totals, averages and the like that were left out
+
+
+def read_trace(path: Path, columns: Columns | None = None) -> list[TracedRequest]:
+    return load_trace(path, columns).requests
+
+
+def load_trace(path: Path, columns: Columns | None = None, prefix_caching: bool = False) -> Trace:
+    """Logs what it leaves out. Raises `SuiteError` with the file and line."""
+    rows = partial(trace_rows, read_text(path, "trace", MAX_MIB), str(path), columns)
+    is_summary, prefixes = _summary_test(rows), PrefixCache()
+    requests, failed, summaries = list[TracedRequest](), 0, 0
+    unstamped: list[int] = []  # requests without a time or a number of their own, which may be totals
+    request = None
+    for row in rows():
+        request = None
         try:
-            requests.append(TracedRequest(_count(*prompt, least=1), _count(*output, least=0)))
+            if is_summary(row):
+                summaries += 1
+            elif (request := _request(row)) is None:
+                failed += 1
+            else:
+                if row.label is not None and not _DIGIT.search(row.label):
+                    unstamped.append(len(requests))
+                requests.append(request)
+                if prefix_caching:
+                    prefixes.add(request.prompt_tokens, row.hashes)
         except ValueError as error:
-            raise SuiteError(str(error), file, line) from None
+            raise SuiteError(str(error), str(path), row.line) from None
+    cached = prefixes.cached_tokens() if prefix_caching else [0] * len(requests)
+    if (total := _total_among([*unstamped, -1] if request else unstamped, requests)) is not None:
+        del requests[total], cached[total]
+        summaries += 1
+    counts = ((failed, "failed request"), (summaries, "summary row"))
+    left_out = " and ".join(f"{count:,} {name}{'s' * (count > 1)}" for count, name in counts if count)
     if not requests:
-        raise SuiteError("the trace has no requests", file)
-    *others, last = requests
-    is_a_total = len(others) > 2 and last == tuple(map(sum, zip(*others, strict=True)))  # which a spreadsheet adds
-    return others if is_a_total else requests
+        raise SuiteError("the trace has no requests" + (f", only {left_out}" if left_out else ""), str(path))
+    if left_out:
+        remark(f"{path}: read {len(requests):,} request{'s' * (len(requests) > 1)}, and left out {left_out}")
+    return Trace(requests, cached, failed, summaries)
 
 
-def _json_rows(text: str, file: str) -> Iterator[_Row]:
-    for line, content in enumerate(io.StringIO(text, newline=None), 1):
-        if not content.strip():
-            continue
-        try:
-            fields = json.loads(content)
-        except (ValueError, RecursionError):
-            raise SuiteError("this line is not one JSON object", file, line) from None
-        if not isinstance(fields, dict) or (columns := _columns(list(fields))) is None:
-            raise SuiteError(f"expected an object with {_EXPECTED}", file, line)
-        yield line, [list(fields.items())[column] for column in columns]
+def _request(row: Row) -> TracedRequest | None:
+    """None for one that failed."""
+    prompt, output = _count(row.columns[0], row.prompt), _count(row.columns[1], row.output)
+    has_failed = not prompt or (not output and plain_name(row.columns[1]) in _OUTPUTS_OF_FAILURES)
+    return None if has_failed else TracedRequest(prompt, output)
 
 
-def _table_rows(text: str, file: str) -> Iterator[_Row]:
-    lines = io.StringIO(text, newline=None)
-    above, delimiter, header, columns = _header(lines, file)
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in rows:
-            if not any(map(str.strip, cells)) or cells == header:  # files that were joined repeat it
-                continue
-            if len(cells) <= max(columns) or any(map(str.strip, cells[len(header) :])):
-                raise csv.Error(f"this row has {len(cells)} cells, and the header {len(header)}")
-            yield above + rows.line_num, [(header[column].strip(), cells[column]) for column in columns]
-    except csv.Error as error:
-        raise SuiteError(str(error), file, above + rows.line_num) from None
+def _summary_test(rows: Callable[[], Iterator[Row]]) -> Callable[[Row], bool]:
+    """A word such as "Max" may also name a customer or a plan, and then it stands in many rows."""
+    uses = cache(lambda: Counter(row.label for row in rows()))
+
+    def is_summary(row: Row) -> bool:
+        label = row.label or ""
+        return bool(_SUMMARY.fullmatch(label) or (_STATISTIC.fullmatch(label) and uses()[label] == 1))
+
+    return is_summary
 
 
-def _header(lines: Iterator[str], file: str) -> tuple[int, str, list[str], list[int]]:
-    """Its line, its delimiter, its cells, and the two columns."""
-    for line, content in enumerate(islice(lines, _HEADER_LINES), 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([content[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
-            if columns := _columns(cells):
-                return line, delimiter, cells, columns
-    raise SuiteError(f"a trace is CSV or JSON Lines with the columns {_EXPECTED}", file, 1)
+def _total_among(indices: list[int], requests: list[TracedRequest]) -> int | None:
+    """The one whose row is the sum of all other rows in both columns, whatever its label."""
+    half = tuple(sum(column) / 2 for column in zip(*requests, strict=True))
+    return next((index for index in indices if requests[index] == half), None) if len(requests) > 3 else None
 
 
-def _columns(names: list[str]) -> list[int] | None:
-    found = list(map(_plain, names))
-    pairs = ([_plain(name) for name in pair] for pair in _COLUMNS)
-    return next((list(map(found.index, pair)) for pair in pairs if all(found.count(name) == 1 for name in pair)), None)
-
-
-def _plain(name: str) -> str:
-    return "".join(filter(str.isalnum, name)).lower()
-
-
-def _count(name: str, cell: Any, least: int) -> int:
-    match = None if isinstance(cell, float) and cell % 1 else _COUNT.fullmatch(str(cell).strip())
-    if not match or not least <= (count := int(re.sub(r"\D", "", match[1]))) <= MAX_TOKENS:
-        raise ValueError(f"{name}: expected a whole number from {least} to {MAX_TOKENS:,}; got {str(cell)[:60]!r}")
-    return count
+def _count(name: str, cell: Any) -> int:
+    text, count = str(cell).strip(), Decimal(-1)
+    if _SCIENTIFIC.fullmatch(text):
+        count = Decimal(text.replace(",", "."))
+    elif not (isinstance(cell, float) and cell % 1) and (match := _COUNT.fullmatch(text)):
+        count = Decimal(re.sub(r"\D", "", match[1]))
+    if not 0 <= count <= MAX_TOKENS or count % 1:
+        raise ValueError(f"{name}: expected a whole number from 0 to {MAX_TOKENS:,}; got {str(cell)[:60]!r}")
+    return int(count)

@@ -1,12 +1,12 @@
 """From a suite's keys to a `Suite`: the checks that involve more than one key."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fabench.catalogue import KERNELS
 from fabench.errors import SuiteError, unknown_name
 from fabench.suite.added import added_kernels
-from fabench.suite.case import Filter
+from fabench.suite.case import Case, Filter
 from fabench.suite.document import Node
 from fabench.suite.expand import count_cases, expand_cases
 from fabench.suite.grammar import (
@@ -22,6 +22,8 @@ from fabench.suite.grammar import (
 )
 from fabench.suite.model import Gate, KernelSpec, Suite, Workload
 from fabench.suite.names import BUILTIN_KERNELS, SPEEDUP_METRICS
+from fabench.suite.sources import Sources
+from fabench.suite.totals import separate_totals
 from fabench.suite.variants import variants_of
 
 MAX_CASES = 100_000
@@ -36,9 +38,9 @@ def build_suite(
 ) -> Suite:
     if not keys.workloads:
         raise keys.at("workloads").error("workloads: the list is empty")
-    total, home = 0, folder or Path.cwd()
+    total, sources = 0, Sources(folder or Path.cwd())
     for entry in keys.workloads:
-        if (total := total + count_cases(keys.defaults, entry, home)) > MAX_CASES:
+        if (total := total + count_cases(keys.defaults, entry, sources)) > MAX_CASES:
             raise entry.node.error(f"the lists multiply out to {total:,} cases; a suite may have {MAX_CASES:,}")
 
     settings = {key: value for key, value in keys.given().items() if key in SETTINGS}
@@ -66,13 +68,14 @@ def build_suite(
 
     workloads: dict[str, Workload] = {}
     for entry in keys.workloads:
-        workload = _workload(entry, keys.defaults, known, baseline, added, home)
-        if workload.name in workloads:
-            raise entry.at("name").error(f"two workloads are named {workload.name!r}; give each its own `name`")
+        workload = _workload(entry, keys.defaults, known, baseline, added, sources)
         if chosen_baseline is not None:
             listed = [name for typed in entry.kernels for name in _kernels(typed, known)]
             workload = _with_baseline(workload, chosen_baseline, [*listed, *added])
-        workloads[workload.name] = _with_peers(workload, entry.node, specs)
+        for part in _split(_with_peers(workload, entry.node, specs)):
+            if part.name in workloads:
+                raise entry.at("name").error(f"two workloads are named {part.name!r}; give each its own `name`")
+            workloads[part.name] = part
     name = keys.name or default_name
     return Suite(name=name, kernels=specs, workloads=tuple(workloads.values()), folder=folder, **settings)
 
@@ -128,19 +131,36 @@ def _workload(
     known: _Known,
     baseline: str,
     added: Collection[str],
-    home: Path,
+    sources: Sources,
 ) -> Workload:
     name = keys.name or ((defaults.given() if defaults else {}) | keys.given()).get("op", ["prefill"])[0]
     if keys.baseline:
         baseline = _kernel(keys.baseline, known)
     listed = [kernel for typed in keys.kernels for kernel in _kernels(typed, known)]
     kernels = tuple(dict.fromkeys([baseline, *listed, *added]))
-    workload = Workload(name=name, baseline=baseline, kernels=kernels, cases=expand_cases(name, defaults, keys, home))
+    cases = expand_cases(name, defaults, keys, sources)
+    workload = Workload(name=name, baseline=baseline, kernels=kernels, cases=cases)
     gates = tuple(
         _gate(gate, kernel, workload, known) for gate in keys.gates for kernel in _timed(gate.kernel, workload, known)
     )
     profile = _profile(keys.profile, workload, known) if keys.profile else None
     return workload.model_copy(update={"gates": gates, "profile": profile})
+
+
+def _split(workload: Workload) -> Iterator[Workload]:
+    """One for each name that its cases have, with the gates that match some of those cases."""
+    for name in dict.fromkeys(case.workload for case in workload.cases):
+        cases = tuple(case for case in workload.cases if case.workload == name)
+        gates = tuple(each for gate in workload.gates for each in _gates_on(cases, gate))
+        yield workload.model_copy(update={"name": name, "cases": cases, "gates": gates})
+
+
+def _gates_on(cases: Sequence[Case], gate: Gate) -> list[Gate]:
+    """None if it matches none of the cases. A gate on total time becomes one for each total."""
+    if not (matched := [case for case in cases if case.matches(gate.where)]):
+        return []
+    totals = separate_totals(matched) if gate.over == "time" else [{}]
+    return [gate.model_copy(update={"where": gate.where | where}) for where in totals]
 
 
 def _with_baseline(workload: Workload, baseline: str, listed: list[str]) -> Workload:

@@ -4,15 +4,13 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from fabench.catalogue import OPS
-from fabench.serving.configs import LayerShape, read_config
-from fabench.serving.schedule import Step, draw_steps
-from fabench.serving.traces import read_trace
-from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests
+from fabench.serving.configs import LayerShape, heads_per_gpu
+from fabench.serving.files import remark
+from fabench.serving.schedule import Step
+from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests, format_value
 from fabench.suite.grammar import (
     AXES,
     TRACE_DEFAULTS,
@@ -22,13 +20,17 @@ from fabench.suite.grammar import (
     RequestKeys,
     WorkloadKeys,
 )
+from fabench.suite.sources import Draw, Sources
 
 MAX_REQUESTS = 65_536
+MAX_DRAWN_REQUESTS = 2_000_000
 
 _Values = dict[str, Any]
 _ORDER = [*(key for key in CaseKeys.model_fields if key not in AXES and key != "node"), *AXES]
 # The ways to give a case's lengths. A stronger mapping that uses one sets the others aside.
 _LENGTH_WAYS = (("requests",), ("trace",), ("kv_len", "q_len", "batch", "ragged"))
+# Keys that no case records, with their defaults. Each value is another deployment, and no total may add up two of them.
+_SPLITTING_KEYS = {"tp": 1, "prefix_caching": False}
 _CACHE = ("`op: decode` or `op: step`", lambda keys: OPS[keys.get("op", "prefill")].cached)
 # Keys that mean something on some cases only, with what those have and its test.
 _CONDITIONAL_KEYS: dict[str, tuple[str, Callable[[_Values], bool]]] = {
@@ -38,7 +40,7 @@ _CONDITIONAL_KEYS: dict[str, tuple[str, Callable[[_Values], bool]]] = {
 }
 
 
-def count_cases(defaults: Defaults | None, workload: WorkloadKeys, home: Path) -> int:
+def count_cases(defaults: Defaults | None, workload: WorkloadKeys, sources: Sources) -> int:
     """At most; no trace is read."""
     total = 0
     for layers in _points(defaults, workload):
@@ -47,62 +49,106 @@ def count_cases(defaults: Defaults | None, workload: WorkloadKeys, home: Path) -
         if "trace" in axes:
             sizes["steps"] = sum(axes.get("steps", [TRACE_DEFAULTS["steps"]]))
         if "config" in axes:
-            sizes["config"] = sum(len(read_config(_path(home, name))) for name in axes["config"])
+            sizes["config"] = sum(len(sources.shapes(name, False)) for name in axes["config"])
         total += math.prod(sizes.values())
     return total
 
 
-def expand_cases(name: str, defaults: Defaults | None, workload: WorkloadKeys, home: Path) -> tuple[Case, ...]:
-    """`home` is the folder from which the suite names its files."""
-    files, cases, used = _Files(home), dict[Case, Case](), set[str]()
+def expand_cases(name: str, defaults: Defaults | None, workload: WorkloadKeys, sources: Sources) -> tuple[Case, ...]:
+    """Where `tp` or `prefix_caching` has several values, the cases of each are in a workload such as `name tp=4`."""
+    choices = list(_choices(name, defaults, workload))
+    for keys, layers in choices:
+        _check_trace(keys, layers, sources)
+    split = {key: usual for key, usual in _SPLITTING_KEYS.items() if len({k.get(key, usual) for k, _ in choices}) > 1}
+    cases: dict[Case, float] = {}
+    for keys, layers in choices:
+        label = "".join(f" {key}={format_value(key, keys.get(key, usual))}" for key, usual in split.items())
+        for case, weight in _cases(name + label, keys, layers, sources).items():
+            cases.setdefault(case, weight)
+    return tuple(
+        Case.model_validate(dict(case, weight=float(f"{weight:.6g}"))) if weight else case
+        for case, weight in cases.items()
+    )
+
+
+def _choices(name: str, defaults: Defaults | None, workload: WorkloadKeys) -> Iterator[tuple[_Values, list[CaseKeys]]]:
+    """Each choice of one value for every key, without the keys that mean nothing there, and the mappings behind it."""
+    used = set[str]()
     for layers in _points(defaults, workload):
         axes = _axes(layers)
         if not axes.keys() & {"kv_len", "requests", "trace"}:
             raise layers[-1].node.error(f"workload {name!r} needs `seq_len` or `kv_len`; a step may have `requests`")
         for values in itertools.product(*axes.values()):
             keys = dict(zip(axes, values, strict=True))
+            for key in keys.keys() & {"requests", "trace"}:
+                if not OPS[keys.get("op", "prefill")].mixed:
+                    raise _source(layers, key).error(f"{key} has no effect: it needs `op: step`")
             idle = {key for key, (_, applies) in _CONDITIONAL_KEYS.items() if not applies(keys)}
             used |= _CONDITIONAL_KEYS.keys() - idle
-            for case, weight in files.cases(name, {key: keys[key] for key in keys.keys() - idle}, layers).items():
-                cases.setdefault(case, case.model_copy(update={"weight": float(f"{weight:.6g}")}) if weight else case)
+            yield {key: keys[key] for key in keys.keys() - idle}, layers
     for key in _CONDITIONAL_KEYS.keys() - used:
         for layer in (workload, *(workload.cases or ())):
             if any(value and value != "separate" for value in getattr(layer, key) or ()):
                 raise layer.at(key).error(f"{key} has no effect: it needs {_CONDITIONAL_KEYS[key][0]}")
-    return tuple(cases.values())
 
 
-class _Files:
-    """Reads each config and trace of a workload once."""
+def _check_trace(keys: _Values, layers: list[CaseKeys], sources: Sources) -> None:
+    """The limits, before any step is made."""
+    if "trace" not in keys:
+        return
+    for key, most in TRACE_LIMITS.items():
+        if keys.get(key, 0) > most:
+            raise _source(layers, key).error(f"{key}: expected at most {most:,}")
+    kinds = len(sources.shapes(keys["config"], True)) if "config" in keys else 1
+    sources.drawn_requests += kinds * sources.count_requests(_draw(keys))
+    if sources.drawn_requests > MAX_DRAWN_REQUESTS:
+        raise _source(layers, "steps", "trace").error(
+            f"the steps that a suite draws may hold {MAX_DRAWN_REQUESTS:,} requests in all; draw fewer `steps`"
+        )
 
-    def __init__(self, home: Path) -> None:
-        self._shapes = cache(lambda name, cached: read_config(_path(home, name), cached))
-        trace = cache(lambda name: read_trace(_path(home, name)))
-        self._steps = cache(lambda name, *settings: draw_steps(trace(name), *settings))
 
-    def cases(self, workload: str, keys: _Values, layers: list[CaseKeys]) -> dict[Case, float]:
-        """Those that one value of each key stands for, with their weights; 0 where there is just the one."""
-        shapes: list[tuple[_Values, float]] = [({}, 1)]
-        steps: list[tuple[_Values, float]] = [({}, 1)]
-        if "config" in keys:
-            counts = self._shapes(keys.pop("config"), OPS[keys.get("op", "prefill")].cached)
-            shapes = [(shape._asdict(), count) for shape, count in counts.items()]
-        for key in keys.keys() & {"requests", "trace"}:
-            if not OPS[keys.get("op", "prefill")].mixed:
-                raise _source(layers, key).error(f"{key} has no effect: it needs `op: step`")
-        if "requests" in keys:
-            steps = [(_lengths(_typed(keys.pop("requests"))), 1)]
-        if is_traced := "trace" in keys:
-            settings = {key: keys.pop(key, default) for key, default in TRACE_DEFAULTS.items()}
-            for key, most in TRACE_LIMITS.items():
-                if settings[key] > most:
-                    raise _source(layers, key).error(f"{key}: expected at most {most:,}")
-            drawn = self._steps(keys.pop("trace"), *settings.values(), keys.get("input_seed", 0))
-            steps = [(_lengths(_grouped(step)), weight) for step, weight in drawn.items()]
-        weights = Counter[Case]()
-        for (shape, count), (lengths, weight) in itertools.product(shapes, steps):
-            weights[_checked(_case(workload, shape | keys | lengths), layers)] += count * weight  # type: ignore[assignment]
-        return dict(weights) if is_traced or len(weights) > 1 else dict.fromkeys(weights, 0)
+def _draw(keys: _Values) -> Draw:
+    settings: _Values = TRACE_DEFAULTS | {"input_seed": 0} | keys
+    return Draw(*(settings[key] for key in Draw._fields))
+
+
+def _cases(workload: str, keys: _Values, layers: list[CaseKeys], sources: Sources) -> dict[Case, float]:
+    """Those that one value of each key stands for, with their weights; 0 where there is just the one."""
+    steps: list[tuple[_Values, float]] = [({}, 1)]
+    if "requests" in keys:
+        steps = [(_lengths(_typed(keys["requests"])), 1)]
+    if "trace" in keys:
+        steps = [(_lengths(_grouped(step)), weight) for step, weight in sources.steps(_draw(keys)).items()]
+    weights = Counter[Case]()
+    for (shape, count), (lengths, weight) in itertools.product(_shapes(keys, layers, sources), steps):
+        weights[_checked(_case(workload, shape | lengths), layers)] += count * weight  # type: ignore[assignment]
+    return dict(weights) if "trace" in keys or len(weights) > 1 else dict.fromkeys(weights, 0)
+
+
+def _shapes(keys: _Values, layers: list[CaseKeys], sources: Sources) -> Iterator[tuple[_Values, int]]:
+    """A case's own keys for each kind of layer, on one GPU, with the number of such layers."""
+    own = {key: value for key, value in keys.items() if key in AXES}
+    if "config" not in keys:
+        yield _on_one_gpu(own, keys.get("tp", 1), layers), 1
+        return
+    if dtype := sources.dtype(keys["config"]):
+        own.setdefault("dtype", dtype)
+    for shape, count in sources.shapes(keys["config"], OPS[keys.get("op", "prefill")].cached).items():
+        gpus, rest = divmod(shape.heads, own.get("heads", shape.heads))
+        if gpus > 1 and not rest and shape.kv_heads > 1 and "kv_heads" not in own:
+            remark(f"heads {own['heads']} keeps every KV head of {keys['config']}; one GPU's share is `tp: {gpus}`")
+        yield _on_one_gpu(shape._asdict() | own, keys.get("tp", 1), layers), count
+
+
+def _on_one_gpu(keys: _Values, gpus: int, layers: list[CaseKeys]) -> _Values:
+    heads, kv_heads = (keys.get(key, Case.model_fields[key].default) for key in ("heads", "kv_heads"))
+    if heads % kv_heads:
+        raise _source(layers, "kv_heads", "heads").error(f"kv_heads {kv_heads} does not divide heads {heads}")
+    try:
+        heads, kv_heads = heads_per_gpu(heads, kv_heads, gpus)
+    except ValueError as error:
+        raise _source(layers, "tp").error(f"tp: {error}") from None
+    return keys | {"heads": heads, "kv_heads": kv_heads}
 
 
 def _points(defaults: Defaults | None, workload: WorkloadKeys) -> Iterator[list[CaseKeys]]:
@@ -147,8 +193,6 @@ def _case(workload: str, keys: _Values) -> Case:
 
 
 def _checked(case: Case, layers: list[CaseKeys]) -> Case:
-    if case.heads % case.kv_heads:
-        raise _source(layers, "kv_heads", "heads").error(f"kv_heads {case.kv_heads} does not divide heads {case.heads}")
     if case.latent and case.v_dim > case.head_dim:
         raise _source(layers, "head_dim_v").error(
             f"head_dim_v {case.v_dim} is more than head_dim {case.head_dim}, but a latent V is a part of K"
@@ -187,7 +231,3 @@ def _grouped(step: Step) -> list[Requests]:
 def _lengths(requests: Sequence[Requests]) -> _Values:
     q_lens, kv_lens, numbers = zip(*requests, strict=True)
     return {"requests": tuple(requests), "batch": sum(numbers), "q_len": max(q_lens), "kv_len": max(kv_lens)}
-
-
-def _path(home: Path, typed: str) -> Path:
-    return home / Path(typed).expanduser()

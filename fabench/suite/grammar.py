@@ -125,8 +125,23 @@ def _steps_spellings(steps: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [steps["items"]["items"], steps["items"], steps]}
 
 
+def _read_columns(node: Node, key: str) -> list[tuple[str, ...]]:
+    """The two names are one value."""
+    names = tuple(item.read(key, scalars.name) for item in node.items) if isinstance(node, Sequence) else ()
+    if len(names) != 2 or names[0] == names[1]:
+        raise node.error(f"{key}: expected the names of two columns, as in [prompt_tokens, output_tokens]")
+    return [names]
+
+
+_TWO_NAMES = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 2}
 FilePath = Annotated[str, scalar(scalars.path, {"type": "string"})]
-TRACE_DEFAULTS = {"steps": 16, "token_budget": 8192, "max_requests": 64}
+TRACE_DEFAULTS: dict[str, Any] = {
+    "steps": 16,
+    "token_budget": 8192,
+    "max_requests": 64,
+    "trace_columns": None,
+    "prefix_caching": False,
+}
 TRACE_LIMITS = {"steps": MAX_STEPS, "max_requests": 1024}
 
 
@@ -136,8 +151,17 @@ class CaseKeys(Axes):
     requests: Annotated[list[list[RequestKeys]], Reader(_read_steps, _steps_spellings)] | None = Field(
         None, description="The requests of a step, in their order."
     )
-    config: OneOrMore[FilePath] | None = Field(None, description="A model's config.json or its folder, for the shapes.")
+    config: OneOrMore[FilePath] | None = Field(
+        None, description="A model's config.json, its folder or its name on the hub, for the shapes and the dtype."
+    )
+    tp: OneOrMore[Positive] | None = Field(None, description="GPUs that share the heads; a case is one's. Default: 1.")
     trace: OneOrMore[FilePath] | None = Field(None, description="A request trace to draw steps from.")
+    trace_columns: Annotated[list[tuple[str, str]], Reader(_read_columns, _TWO_NAMES)] | None = Field(
+        None, description="The trace's columns of prompt and output tokens. Default: those of a known format."
+    )
+    prefix_caching: OneOrMore[Boolean] | None = Field(
+        None, description="Whether a prompt skips the blocks that an earlier one has cached. Default: false."
+    )
     steps: OneOrMore[Positive] | None = Field(None, description="How many to draw from the trace. Default: 16.")
     token_budget: OneOrMore[Positive] | None = Field(None, description="Most tokens in a trace's step. Default: 8K.")
     max_requests: OneOrMore[Positive] | None = Field(None, description="Most requests in a trace's step. Default: 64.")

@@ -64,6 +64,67 @@ def test_a_trace_gives_the_same_weighted_steps_for_every_kind_of_layer(cases):
     assert [case.weight for case in layered[:5]] == pytest.approx([3 * case.weight for case in plain], rel=1e-5)
 
 
+def test_a_config_gives_its_dtype_unless_the_suite_names_one(cases, tmp_path):
+    (tmp_path / "bf16.json").write_text(json.dumps(GPT_OSS | {"num_hidden_layers": 1, "torch_dtype": "bfloat16"}))
+    keys = "config: bf16.json, kv_len: 8"
+    found = [*cases(keys), *cases(f"{keys}, dtype: fp16"), *cases(keys, "dtype: fp16")]
+    assert [case.dtype for case in found] == ["bf16", "fp16", "fp16"]
+
+
+def test_tp_gives_the_cases_of_one_gpus_heads(cases):
+    assert cases("config: ., kv_len: 8, tp: 4") == cases("config: ., kv_len: 8, heads: 16, kv_heads: 2")
+    assert cases("config: ., kv_len: 8, tp: 1") == cases("config: ., kv_len: 8")
+    assert cases("kv_len: 8, heads: 64, kv_heads: 4, tp: 8") == cases("kv_len: 8, heads: 8")
+
+
+def test_fewer_heads_beside_a_config_point_to_tp(cases, caplog):
+    cases("config: ., kv_len: 8, heads: 32, kv_heads: 4")
+    cases("config: ., kv_len: 8, heads: 32")
+    assert caplog.messages == ["heads 32 keeps every KV head of .; one GPU's share is `tp: 2`"]
+
+
+def test_prefix_caching_leaves_short_chunks_over_long_prefixes(cases, tmp_path):
+    rows = [{"in": 1100, "out": 1, "hash_ids": [0, 1, last]} for last in (2, 3)]
+    (tmp_path / "t.json").write_text(json.dumps(rows))
+    keys = "trace: t.json, trace_columns: [in, out]"
+    assert [case.requests for case in cases(keys)] == [((1100, 1100, 2),)]
+    assert [case.requests for case in cases(f"{keys}, prefix_caching: yes")] == [((1100, 1100, 1), (76, 1100, 1))]
+
+
+def test_each_value_of_tp_and_prefix_caching_is_a_workload_with_its_own_total(tmp_path):
+    (tmp_path / "t.json").write_text('{"input_length": 9, "output_length": 2, "hash_ids": [0]}')
+    gates = "[{kernel: fused, metric: speedup, min: 1}, {kernel: fused, metric: speedup, min: 2, where: {heads: 8}}]"
+    keys = f"op: step, trace: t.json, tp: [1, 4], prefix_caching: [no, yes], kernels: fused, gates: {gates}"
+    suite = parse_suite(f"workloads: [{{{keys}}}]", tmp_path / "suite.yaml")
+    assert [(each.name, [case.heads for case in each.cases], len(each.gates)) for each in suite.workloads] == [
+        ("step tp=1 prefix_caching=false", [32, 32], 1),
+        ("step tp=1 prefix_caching=true", [32, 32], 1),
+        ("step tp=4 prefix_caching=false", [8, 8], 2),
+        ("step tp=4 prefix_caching=true", [8, 8], 2),
+    ]
+    assert len({case.case_id for case in suite.cases}) == 8
+
+
+def test_a_gate_on_total_time_holds_for_each_cache_format(tmp_path):
+    (tmp_path / "t.csv").write_text("input_length,output_length\n9,3\n")
+    gate = "{kernel: fused, metric: speedup, min: 1, over: time}"
+    keys = f"op: step, kv_dtype: [none, e4m3], input_seed: [0, 1], kernels: fused, gates: [{gate}]"
+    text = f"workloads: [{{trace: t.csv, {keys}}}, {{name: unweighted, kv_len: 8, {keys}}}]"
+    suite = parse_suite(text, tmp_path / "suite.yaml")
+    assert [[gate.where for gate in workload.gates] for workload in suite.workloads] == [
+        [{"kv_dtype": (None,)}, {"kv_dtype": ("e4m3",)}],
+        [{}],
+    ]
+    assert Suite.model_validate_json(suite.model_dump_json()) == suite
+
+
+def test_too_many_drawn_requests_are_refused_before_a_step_is_made(cases, tmp_path, monkeypatch):
+    (tmp_path / "long.csv").write_text("input_length,output_length\n" + "1,3000\n" * 1024)
+    monkeypatch.delattr("fabench.serving.schedule.Schedule.draw")
+    with pytest.raises(SuiteError, match=r"suite.yaml:3: .*requests in all; draw fewer `steps`"):
+        cases("trace: long.csv, max_requests: 1K, steps: 300, input_seed: [0, 1, 2, 3], config: .")
+
+
 def test_the_example_trace_survives_being_stored():
     suite = load_suite(Path(__file__).parents[2] / "docs" / "examples" / "trace.yaml")
     assert Suite.model_validate_json(suite.model_dump_json()) == suite
@@ -82,6 +143,11 @@ def test_the_example_trace_survives_being_stored():
         ("requests: [{kv_len: 8, count: 1M}]", "at most 65,536 requests"),
         ("kv_len: 8, steps: 4", "steps has no effect: it needs `trace`"),
         ("trace: trace.csv, max_requests: 2K", "at most 1,024"),
+        ("kv_len: 8, prefix_caching: true", "prefix_caching has no effect: it needs `trace`"),
+        ("kv_len: 8, trace_columns: [a, b]", "trace_columns has no effect: it needs `trace`"),
+        ("trace: trace.csv, trace_columns: a", "expected the names of two columns"),
+        ("trace: trace.csv, trace_columns: [a, a]", "expected the names of two columns"),
+        ("config: ., kv_len: 8, tp: 3", "tp: 64 heads cannot be divided among 3 GPUs"),
         ("op: prefill, kv_len: 8, kv_dtype: fp8", "kv_dtype has no effect"),
         ("config: ., kv_len: 8, heads: 4", "kv_heads 8 does not divide heads 4"),
         ("kv_len: 8, gates: [{kernel: fused, metric: rel_error, over: time, max: 1}]", "needs `metric: speedup`"),

@@ -1,0 +1,56 @@
+"""Finding a config on disk or on the Hugging Face hub, and parsing it."""
+
+import json
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fabench.errors import SuiteError
+from fabench.serving.files import read_text
+
+MAX_MIB = 4
+_FILE_NAME = "config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII | re.IGNORECASE)
+
+
+def find_config(name: str, home: Path) -> Path:
+    """The file that `name` stands for: a file or folder from `home`, or else a model on the hub, as `owner/model`."""
+    path = home / Path(name).expanduser()
+    if not os.path.lexists(path) and _HUB_NAME.fullmatch(name):
+        return _download(name)
+    if not os.path.lexists(path) and _HUB_NAME.fullmatch(f"owner/{name}"):
+        raise SuiteError("no such file or folder; a model on the hub is named as owner/model", str(path))
+    return _file(path)
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """The file's contents. `path` is the file or its folder. Raises `SuiteError`."""
+    path = _file(path)
+    try:
+        fields = json.loads(read_text(path, "config", MAX_MIB))
+    except json.JSONDecodeError as error:
+        raise SuiteError(f"not valid JSON: {error.msg}", str(path), error.lineno) from None
+    except (ValueError, RecursionError):
+        raise SuiteError("a number is too long, or the nesting too deep", str(path)) from None
+    if not isinstance(fields, dict):
+        raise SuiteError("a config must be a JSON object", str(path))
+    return fields
+
+
+def _file(path: Path) -> Path:
+    return path / _FILE_NAME if os.path.isdir(path) else path
+
+
+@cache
+def _download(name: str) -> Path:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise SuiteError("no such file or folder; for a model on the hub, pip install huggingface_hub", name) from None
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, _FILE_NAME))
+    except Exception as error:  # those of its HTTP client too, which differs between its releases
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise SuiteError(f"no such file or folder, and the hub gave no {_FILE_NAME}: {cause}", name) from None

@@ -1,0 +1,53 @@
+"""The configs and traces that a suite names, each read once."""
+
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fabench.serving.configs import LayerShape, find_config, model_dtype, read_config, read_fields
+from fabench.serving.schedule import Schedule, Step
+from fabench.serving.trace_rows import Columns
+from fabench.serving.traces import Trace, load_trace
+
+
+class Draw(NamedTuple):
+    """The case keys that choose steps from a trace."""
+
+    trace: str
+    trace_columns: Columns | None
+    prefix_caching: bool
+    token_budget: int
+    max_requests: int
+    steps: int
+    input_seed: int
+
+
+class Sources:
+    def __init__(self, home: Path) -> None:
+        """`home` is the folder from which the suite names its files."""
+        self._home = home
+        self.drawn_requests = 0  # in the steps of all the suite's cases so far
+        self.shapes, self.dtype, self.steps = cache(self._shapes), cache(self._dtype), cache(self._steps)
+        self._trace, self._schedule = cache(self._load_trace), cache(self._make_schedule)
+
+    def count_requests(self, draw: Draw) -> int:
+        return self._schedule(*draw[:-2]).count_requests(draw.steps, draw.input_seed)
+
+    def _shapes(self, config: str, cached: bool) -> Counter[LayerShape]:
+        return read_config(find_config(config, self._home), cached)
+
+    def _dtype(self, config: str) -> str | None:
+        return model_dtype(read_fields(find_config(config, self._home)))
+
+    def _steps(self, draw: Draw) -> dict[Step, float]:
+        return self._schedule(*draw[:-2]).draw(draw.steps, draw.input_seed)
+
+    def _load_trace(self, name: str, columns: Columns | None, prefix_caching: bool) -> Trace:
+        return load_trace(self._home / Path(name).expanduser(), columns, prefix_caching)
+
+    def _make_schedule(
+        self, name: str, columns: Columns | None, prefix_caching: bool, token_budget: int, max_requests: int
+    ) -> Schedule:
+        trace = self._trace(name, columns, prefix_caching)
+        return Schedule(trace.requests, token_budget, max_requests, trace.cached)
