@@ -1,231 +1,206 @@
-"""An output against float64 attention over the same inputs.
+"""A sweep's output against float64 attention over the same inputs.
 
-Float64 gives the error figures, from a sample of the rows. Every other row is compared with a 16-bit witness, which
-can only accuse: float64 then decides.
+Float64 gives the error figures, from a sample of the rows, and PyTorch's error on that sample gives the bounds. Every
+other row is compared with a 16-bit witness, which can only accuse: float64 then decides.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fabench.catalogue.precisions import Precision, coarser
+from fabench.check.findings import MULTIPLE
+from fabench.check.outputs import (
+    Accuracy,
+    Sequences,
+    lse_errors,
+    malformed,
+    misshapen,
+    row_errors,
+    row_norms,
+    row_sizes,
+    stacks,
+)
 from fabench.check.sampling import sample_rows
 from fabench.check.witness import witness
-from fabench.inputs.layout import QKV, Inputs
-from fused_mqa import reference
+from fabench.inputs.layout import Inputs
+from fabench.inputs.unfused import Unfused
 
-# The relative error of one row. A row of zeros scores 1, and another head's row about 1.4.
-TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "qk8": 0.25, "fp8": 0.5, "int8": 0.25, "k8v4": 0.35, "int4": 0.75}
-# Rounding Q and K to 8 bits can change which of two strong keys wins a row. Where the rounding is not known, such
-# rows cannot be told from a fault, so this share of the rows is set aside, unless they come in runs as a tile's do.
-_UNKNOWN_ROUNDING_SHARE = 0.05
-_RUN = 8
-_MAX_WIDENED_ELEMENTS = 2**26  # of Q in float64; beyond that, a few heads at a time
-_MAX_STACKED_BYTES = 2**28
-_SUSPECTS_AT_ONCE = 256
-
-Sequences = Callable[[int], QKV | None]
-
-
-@dataclass
-class Rounded:
-    """An 8-bit kernel's own operands, and what is known of attention over them."""
-
-    operands: Sequences
-    sample: Tensor | None = None
-    witness: Tensor | None = None  # once a row has needed it
-
-
-@dataclass(frozen=True)
-class Standard:
-    """What one kernel is held to."""
-
-    tolerance: float
-    eight_bit: bool = False
-    rounded: Rounded | None = None  # where the rounding is known
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    errors: dict[str, float]  # by the record's field names; none where the output cannot be compared
-    fault: str | None = None
+_SUSPECTS_AT_ONCE = 2048
 
 
 class Oracle:
     """The right answer for the values that `inputs` hold now, which they must hold again whenever it is asked."""
 
     def __init__(self, inputs: Inputs, every_row: bool = True) -> None:
-        self._inputs, self._like = inputs, inputs.like_out
-        self._starts = np.array([start.q for start in inputs.starts])
-        samples = sample_rows(inputs.lengths)
-        rows = np.concatenate([self._starts[sample.sequence] + sample.rows for sample in samples])
-        weights = np.concatenate([sample.weights for sample in samples])
-        self._rows = torch.from_numpy(rows).to(inputs.q.device)
+        self.inputs = inputs
+        self._samples = sample_rows(inputs.lengths)
+        rows = np.concatenate([inputs.starts[sample.sequence].q + sample.rows for sample in self._samples])
+        weights = np.concatenate([sample.weights for sample in self._samples])
+        self.rows = torch.from_numpy(rows).to(inputs.q.device)  # the sample, counted through all sequences
         self._weights = torch.from_numpy(weights / weights.sum()).to(inputs.q.device)
-        self._exact = self._attend_rows(inputs.sequence, self._rows)
-        self._witness = None
-        if len(rows) == self._starts[-1]:
-            self._witness = self._exact.to(inputs.q.dtype)
-        elif every_row:
-            self._witness = witness(inputs, inputs.sequence)
+        self.exact, terms, self._lse = self.sample(inputs.sequence)
+        self.sizes = row_sizes(self.exact, terms)
+        self._pytorch: dict[Precision, tuple[float, float]] = {}
+        # What outputs are compared with: every row, or the sample alone.
+        self.every_row = every_row and len(rows) < inputs.starts[-1].q
+        self.expected = self.exact.to(inputs.q.dtype)
+        if self.every_row:
+            self.expected = witness(inputs).index_copy_(0, self.rows, self.expected)
 
-    def over(self, sequence: Sequences) -> Rounded | None:
-        """With the sampled rows from other operands, if `sequence` has them."""
-        return None if sequence(0) is None else Rounded(sequence, self._attend_rows(sequence, self._rows))
+    def sampled(self, operands: Sequences, precision: Precision | None = None) -> Iterator[Unfused]:
+        """The sample's rows, one sequence at a time."""
+        for sample in self._samples:
+            qkv = operands(sample.sequence)
+            assert qkv is not None
+            yield Unfused(self.inputs, sample.sequence, qkv, sample.rows, precision=precision)
 
-    def check(self, out: Any, standard: Standard) -> Accuracy:
-        if fault := malformed(out, self._like):
+    def sample(self, operands: Sequences, precision: Precision | None = None) -> list[Tensor]:
+        """The output of the sample's rows, its terms and its LSE."""
+        parts = [(*out, lse) for out, lse in map(Unfused.forward, self.sampled(operands, precision))]
+        return [torch.cat(same) for same in zip(*parts, strict=True)]
+
+    def pytorch(self, precision: Precision) -> tuple[float, float]:
+        """PyTorch's own error: that of its worst row, and that of the whole output."""
+        if precision not in self._pytorch:
+            # Where PyTorch overflows, its error is no guide, and the precision's own floor holds.
+            missed = (self.sample(self.inputs.sequence, precision)[0] - self.exact).nan_to_num(0, 0, 0)
+            self._pytorch[precision] = float((row_norms(missed) / self.sizes).max()), self.relative(missed, self.exact)
+        return self._pytorch[precision]
+
+    def lse_error(self, lse: Tensor) -> float:
+        """`lse` is `[tokens, heads]`."""
+        return float(lse_errors(lse[self.rows], self._lse).max())
+
+    def rms(self, x: Tensor) -> float:
+        """Of the whole output that these rows of the sample stand for."""
+        return float((x.square().mean((1, 2)) * self._weights).sum().sqrt())
+
+    def relative(self, missed: Tensor, right: Tensor) -> float:
+        return self.rms(missed) / (self.rms(right) or 1.0)
+
+
+class OutputJudge:
+    """`fixed` is a tolerance of the suite's. `operands` are an 8-bit kernel's own, where its rounding is known."""
+
+    def __init__(
+        self, oracle: Oracle, precision: str, fixed: float | None = None, operands: Sequences | None = None
+    ) -> None:
+        self._oracle = oracle
+        self._inputs = inputs = oracle.inputs
+        self._precision = coarser(precision, inputs.case.dtype)
+        self._fixed = fixed
+        self._operands = operands
+        if fixed:
+            self.tolerance = self._whole_tolerance = fixed
+        else:
+            (worst, whole), eps, ceiling = oracle.pytorch(self._precision), self._precision.eps, self._precision.ceiling
+            self.tolerance = min(MULTIPLE * max(worst, eps), ceiling)
+            self._whole_tolerance = min(MULTIPLE * max(whole, eps / 2), ceiling)
+        sizes = oracle.sizes.float()
+        self._allowed = self.tolerance * (
+            row_sizes(oracle.expected).index_copy_(0, oracle.rows, sizes) if oracle.every_row else sizes
+        )
+        self._cleared = self._allowed  # wider for the rows that float64 has cleared, which spares repeating that
+
+    def check(self, out: Any) -> Accuracy:
+        oracle = self._oracle
+        if fault := malformed(out, self._inputs.like_out):
             return Accuracy({}, fault)
         rows = out.reshape(-1, *out.shape[-2:])
-        ours = rows[self._rows].double()
-        sampled = row_errors(ours, self._exact)
+        missed = (ours := rows[oracle.rows].double()) - oracle.exact
         errors = {
-            "rel_error": self._relative(ours, self._exact),
-            "worst_row_error": float(sampled.max()),
-            "rmse": self._rms(ours - self._exact),
-            "max_error": float((ours - self._exact).abs().max()),
+            "rel_error": oracle.relative(missed, oracle.exact),
+            "worst_row_error": float(row_errors(ours, oracle.exact).max()),
+            "rmse": oracle.rms(missed),
+            "max_error": float(missed.abs().max()),
         }
-        if standard.rounded and (rounded := standard.rounded.sample) is not None:
-            errors["quant_error"] = self._relative(rounded, self._exact)
-            errors["kernel_error"] = self._relative(ours, rounded)
-            sampled = torch.minimum(sampled, row_errors(ours, rounded))
-        fault = self._row_fault(rows, sampled, standard)
-        if fault is None and not errors["rel_error"] <= standard.tolerance:
-            fault = f"rel_error is {errors['rel_error']:.3g}; the tolerance is {standard.tolerance:g}"
-        return Accuracy(errors, fault)
+        if self._operands:
+            rounded = oracle.sample(self._operands)[0]
+            errors["quant_error"] = oracle.relative(rounded - oracle.exact, oracle.exact)
+            errors["kernel_error"] = oracle.relative(ours - rounded, rounded)
+        return Accuracy(errors, self._row_fault(rows) or self._whole_fault(errors["rel_error"]))
 
-    def screen(self, outs: Sequence[Any], standard: Standard) -> str | None:
-        """The first fault in many outputs. Those that agree with the witness take a single pass together."""
-        assert self._witness is not None
-        if fault := next(filter(None, (misshapen(out, self._like) for out in outs)), None):
+    def screen(self, outs: Sequence[Any]) -> str | None:
+        if fault := next(filter(None, (misshapen(out, self._inputs.like_out) for out in outs)), None):
             return fault
         for stack in stacks(outs):
-            rows = stack.reshape(len(stack), *self._witness.shape)
-            errors = row_errors(rows, self._witness)
-            if standard.rounded and standard.rounded.witness is not None:
-                errors = torch.minimum(errors, row_errors(rows, standard.rounded.witness))
-            doubtful = ~(errors <= standard.tolerance).flatten(1).all(1)
+            distances = self._distances(stack.reshape(len(stack), -1, *stack.shape[-2:]))
+            doubtful = ~(distances <= self._cleared).flatten(1).all(1)
             while doubtful.any():
                 out = stack[doubtful.int().argmax()]
-                if fault := self.check(out, standard).fault:
+                if fault := self.check(out).fault:
                     return fault
                 doubtful &= (stack != out).flatten(1).any(1)
         return None
 
-    def lse_error(self, lse: Tensor) -> float:
-        """`lse` is `[tokens, heads]`."""
-        exact = self._attend_rows(self._inputs.sequence, self._rows, lse=True)
-        return float(lse_errors(lse[self._rows], exact).max())
+    def _distances(self, rows: Tensor) -> Tensor:
+        oracle = self._oracle
+        return row_norms((rows if oracle.every_row else rows.index_select(-3, oracle.rows)) - oracle.expected)
 
-    def _row_fault(self, rows: Tensor, sampled: Tensor, standard: Standard) -> str | None:
-        errors = sampled.new_zeros(rows.shape[:2], dtype=torch.float32)
-        if self._witness is not None:
-            errors = row_errors(rows, self._witness).float()
-        errors[self._rows] = sampled.float()
+    def _whole_fault(self, error: float) -> str | None:
+        tolerance, oracle = self._whole_tolerance, self._oracle
+        if error > tolerance and not self._fixed:  # over a few rows, PyTorch may have been lucky with a close race
+            each = oracle.sampled(self._inputs.sequence)
+            leeway = torch.cat([part.leeway(MULTIPLE, self._eps, self._precision.rounds_operands) for part in each])
+            usual = oracle.relative(leeway[..., None], row_norms(oracle.exact)[..., None])
+            tolerance = min(max(tolerance, usual / 2), self._precision.ceiling)
+        return None if error <= tolerance else f"rel_error is {error:.3g}; the tolerance is {tolerance:.3g}"
+
+    def _row_fault(self, rows: Tensor) -> str | None:
+        distances = self._distances(rows)
         # Every test is written so that a NaN fails it.
-        if (errors <= standard.tolerance).all():
+        suspects = ~(distances <= self._allowed)
+        if not suspects.any():
             return None
-        rounded = standard.rounded
-        if rounded and self._witness is not None:
-            if rounded.witness is None:
-                rounded.witness = witness(self._inputs, rounded.operands)
-            errors = torch.minimum(errors, row_errors(rows, rounded.witness).float())
-        elif standard.eight_bit and not rounded:
-            errors = errors.masked_fill(self._excusable(rows, errors > standard.tolerance), 0)
-        worst, order = errors.amax(1).sort(descending=True, stable=True)
-        suspects = order[~(worst <= standard.tolerance)]
-        for some in suspects.split(_SUSPECTS_AT_ONCE) if len(suspects) else ():
-            some = some.sort().values
-            found = errors[some].double()
-            for sequence in [self._inputs.sequence, *([rounded.operands] if rounded else [])]:
-                found = found.fmin(row_errors(rows[some].double(), self._attend_rows(sequence, some)))
-            if not (error := float(found.max())) <= standard.tolerance:
-                row, head = divmod(int(found.argmax()), found.shape[1])
-                place = self._inputs.place(int(some[row]), head)
-                return f"{place} is off by {error:.3g}; the tolerance is {standard.tolerance:g}"
+        places, heads = suspects.nonzero().T
+        tokens = places if self._oracle.every_row else self._oracle.rows[places]
+        for sequence, by_head in suspects_by_head(self._inputs, tokens, heads):
+            operands = [self._inputs.sequence(sequence), self._operands and self._operands(sequence)]
+            for head, own in by_head:
+                for some in np.split(own, range(_SUSPECTS_AT_ONCE, len(own), _SUSPECTS_AT_ONCE)):
+                    if fault := self._verdict(rows, sequence, operands, some, head):
+                        return fault
+        self._cleared = self._cleared.maximum(self._allowed + distances * suspects)
         return None
 
-    def _excusable(self, rows: Tensor, beyond: Tensor) -> Tensor:
-        """Those of the rows `beyond` the tolerance that unknown rounding can explain."""
-        compared = len(self._rows if self._witness is None else rows) * beyond.shape[1]
-        in_a_run = len(beyond) >= _RUN and bool(beyond.unfold(0, _RUN, 1).all(-1).any())
-        if self._inputs.case.inputs == "normal" or in_a_run or beyond.sum() > _UNKNOWN_ROUNDING_SHARE * compared:
-            return torch.zeros_like(beyond)
-        return beyond & rows.any(-1)
+    def _verdict(self, rows: Tensor, sequence: int, operands: list[Any], some: np.ndarray, head: int) -> str | None:
+        """A row may be near attention over the kernel's own operands instead, or as far as its rounding explains."""
+        tokens = torch.from_numpy(self._inputs.starts[sequence].q + some).to(rows.device)
+        unfused = [Unfused(self._inputs, sequence, qkv, some, head) for qkv in operands if qkv]
+        results = [each.forward()[0] for each in unfused]
+        distances = torch.stack([row_norms(rows[tokens, head, None] - each.values) for each in results]).amin(0)
+        sizes = row_sizes(*results[0])
+        excess = distances / sizes - self.tolerance
+        in_8_bits = self._precision.rounds_operands and not self._operands
+        if not (excess <= 0).all() and (in_8_bits or not self._fixed):
+            excess -= unfused[-1].leeway(MULTIPLE, self._eps, in_8_bits) / sizes
+        if (excess <= 0).all():
+            return None
+        first = int((~(excess <= 0)).int().argmax())
+        place, error = self._inputs.place(int(tokens[first]), head), float((distances / sizes)[first])
+        return f"{place} is off by {error:.3g}; the tolerance is {self.tolerance:.3g}"
 
-    def _attend_rows(self, sequence: Sequences, rows: Tensor, lse: bool = False) -> Tensor:
-        """These rows, counted through all sequences and ascending, in float64. One sequence is held at a time."""
-        wanted = rows.cpu().numpy()
-        owners = np.searchsorted(self._starts, wanted, side="right") - 1
-        parts = []
-        for index in np.unique(owners).tolist():
-            operands = sequence(index)
-            assert operands is not None
-            own = torch.from_numpy(wanted[owners == index] - self._starts[index])
-            parts.append(self._attend(operands, own, lse, self._inputs.mask))
-        return torch.cat(parts)
-
-    def _attend(self, operands: QKV, rows: Tensor, lse: bool, mask: dict[str, Any]) -> Tensor:
-        """`[rows, heads, dim]`, or the LSE as `[rows, heads]`."""
-        q, k, v = operands
-        if q.numel() <= _MAX_WIDENED_ELEMENTS or q.shape[2] == 1:
-            out, logs = reference.attention(q.double(), k, v, rows=rows, return_softmax_lse=True, **mask)
-            return logs[0].T if lse else out[0]
-        if (groups := k.shape[2]) > 1:
-            parts = list(zip(q.chunk(groups, 2), k.chunk(groups, 2), v.chunk(groups, 2), strict=True))
-        else:
-            parts = [(half, k, v) for half in q.chunk(2, 2)]
-        masks = [mask] * len(parts)
-        if "sinks" in mask:
-            masks = [mask | {"sinks": some} for some in mask["sinks"].chunk(len(parts))]
-        return torch.cat([self._attend(part, rows, lse, own) for part, own in zip(parts, masks, strict=True)], dim=1)
-
-    def _rms(self, x: Tensor) -> float:
-        return float((x.square().mean((1, 2)) * self._weights).sum().sqrt())
-
-    def _relative(self, ours: Tensor, right: Tensor) -> float:
-        return self._rms(ours - right) / (self._rms(right) or 1.0)
+    @property
+    def _eps(self) -> float:
+        """Of the type that logits may be rounded to."""
+        own = self._inputs.case.dtype if self._precision.rounds_operands else self._precision.name
+        return coarser(own, self._inputs.case.dtype).eps
 
 
-def misshapen(out: Any, like: Tensor) -> str | None:
-    """Why `out` is no output at all."""
-    if type(out) is not Tensor:  # a subclass could put its work off until it is read
-        return f"returned {type(out).__name__}, not a plain tensor"
-    if out.shape != like.shape:
-        return f"returned shape {list(out.shape)}, not {list(like.shape)}"
-    if out.device != like.device or not out.is_floating_point() or out.element_size() < 2:
-        return f"returned {out.dtype} on {out.device}, not floats of 16 bits or more on {like.device}"
-    return None
-
-
-def malformed(out: Any, like: Tensor) -> str | None:
-    """Why `out` cannot be compared."""
-    if fault := misshapen(out, like):
-        return fault
-    return None if out.isfinite().all() else "the output holds NaN or infinity, or was left unwritten"
-
-
-def stacks(outs: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Tensors of one shape, along a new first dimension and a bounded number of bytes at a time."""
-    step = max(1, _MAX_STACKED_BYTES // max(1, outs[0].nbytes))
-    for start in range(0, len(outs), step):
-        some = list(outs[start : start + step])
-        yield torch.stack(some) if len(some) > 1 else some[0][None]
-
-
-def row_errors(ours: Tensor, right: Tensor) -> Tensor:
-    """Over the last dimension. A row that sees no key is 0, so its error is taken as absolute."""
-    norms = row_norms(right)
-    return row_norms(ours - right) / norms.masked_fill(norms == 0, 1)
-
-
-def row_norms(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, dtype=torch.promote_types(x.dtype, torch.float32))
-
-
-def lse_errors(ours: Tensor, exact: Tensor) -> Tensor:
-    """Absolute. A row that sees no key may have either infinity: FA3's is positive."""
-    return (ours.double() - exact).abs().masked_fill(ours.isinf() & exact.isinf(), 0)
+def suspects_by_head(
+    inputs: Inputs, tokens: Tensor, heads: Tensor
+) -> Iterator[tuple[int, list[tuple[int, np.ndarray]]]]:
+    """Each sequence that has some of these rows, with each head and its queries. `tokens` ascend through the batch."""
+    starts, wanted, own_heads = (
+        np.array([start.q for start in inputs.starts]),
+        tokens.cpu().numpy(),
+        heads.cpu().numpy(),
+    )
+    owners = np.searchsorted(starts, wanted, side="right") - 1
+    for sequence in np.unique(owners).tolist():
+        rows, of_head = wanted[owners == sequence] - starts[sequence], own_heads[owners == sequence]
+        yield sequence, [(head, rows[of_head == head]) for head in np.unique(of_head).tolist()]

@@ -6,8 +6,8 @@ to attention over its own cache as tightly as any 16-bit one, and holds that cac
 
 import torch
 
-from fabench.catalogue.kernels import CODE_BITS
-from fabench.check.accuracy import Sequences, row_norms
+from fabench.catalogue.precisions import PRECISIONS
+from fabench.check.outputs import Sequences, row_norms
 from fabench.inputs.layout import Inputs
 
 # By a code's bits. A normal row is off by 0.0065 or by 0.11.
@@ -19,7 +19,8 @@ def storage_fault(inputs: Inputs, held: Sequences, format_name: str) -> str | No
     for index, lengths in enumerate(inputs.lengths):
         stored = held(index)
         assert stored is not None
-        pairs = zip(("key", "value"), inputs.sequence(index)[1:], stored[1:], CODE_BITS[format_name], strict=True)
+        code_bits = PRECISIONS[format_name].code_bits
+        pairs = zip(("key", "value"), inputs.sequence(index)[1:], stored[1:], code_bits, strict=True)
         for name, given, x, bits in pairs if lengths.kv else ():
             if x.shape != given.shape:
                 return f"the cache holds {x.shape[1]} tokens of sequence {index}, not {lengths.kv}"

@@ -4,11 +4,9 @@ The new values are the old ones with the signs of some channels changed. That is
 itself, suits every layout, and leaves every scale that was computed from the magnitudes as it is.
 """
 
-import functools
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,52 +36,50 @@ def flip(inputs: Inputs, name: str) -> None:
         x.data.mul_(x.new_tensor([-1 if channel in negated else 1 for channel in range(width)]))
 
 
-def refill(operands: Inputs, fresh: Inputs) -> tuple[Inputs, list[str]]:
+def refill(operands: Inputs, fresh: Inputs, own: Collection[int]) -> list[str]:
     """Copies `fresh` into the tensors of `operands`, wherever those lie within their keywords.
 
-    An argument that differs in more than its tensors' values must be exchanged instead. Returns the operands to call
-    with, and the names of such arguments.
+    `own` are the storages that the kernel writes to, which stay as they are. Returns the names of the arguments that
+    differ in more than their tensors' values, and so could not be refilled.
     """
-    exchanged = {}
-    old = _arguments(operands)
-    for name, value in _arguments(fresh).items():
-        if name not in old or (pairs := _paired([old[name], value])) is None:
-            exchanged[name] = value
-            continue
-        for target, source in pairs:
-            target.copy_(source)
-    if not exchanged:
-        return operands, []
-    arguments: dict[str, Any] = {name: exchanged.get(name, old.get(name)) for name in _arguments(fresh)}
-    tensors = {name: arguments.pop(name) for name in _TENSORS}
-    return replace(operands, **tensors, layout=arguments), list(exchanged)
+    groups, unlike = _by_storage([operands, fresh], own)
+    for target, source in groups:
+        target.copy_(source)
+    return unlike
 
 
-def refill_values_apart(operands: Inputs, inputs: Inputs, prepare: Callable[[Inputs], Inputs]) -> bool:
-    """Flips V in `inputs`, and brings that into `operands` without showing `prepare` their present Q.
+def refill_apart(
+    operands: Inputs, inputs: Inputs, name: str, prepare: Callable[[Inputs], Inputs], own: Collection[int]
+) -> list[str]:
+    """Flips K or V in `inputs`, and brings that into `operands` without showing `prepare` their present Q.
 
-    Laying out and rounding treat Q and V apart, so the bytes that V's change moves are the same beside any Q. Whatever
-    `prepare` computed from both comes out wrong. False, with `operands` as they were, if it does not repeat itself.
+    Laying out and rounding treat Q apart, so the bytes that the flip moves are the same beside any Q. Whatever
+    `prepare` computed from both comes out wrong. `own` and the result are as in `refill`.
     """
     flip(inputs, "q")
-    before, again = prepare(inputs), prepare(inputs)
-    flip(inputs, "v")
+    before = prepare(inputs)
+    flip(inputs, name)
     after = prepare(inputs)
     flip(inputs, "q")
-    groups = _paired([_arguments(each) for each in (operands, before, again, after)])
-    if groups is None or not all(torch.equal(first, second) for _, first, second, _ in groups):
-        return False
-    for target, old, _, new in groups:
-        target.copy_(torch.where(old != new, new, target))
-    return True
+    groups, unlike = _by_storage([operands, before, after], own)
+    for target, old, new in groups:
+        torch.where(old != new, new, target, out=target)
+    return unlike
 
 
-def _arguments(operands: Inputs) -> dict[str, Any]:
-    return {name: getattr(operands, name) for name in _TENSORS} | operands.layout
+def _by_storage(versions: list[Inputs], own: Collection[int]) -> tuple[list[tuple[Tensor, ...]], list[str]]:
+    """The storages that stand at one place in each version, as bytes; and the arguments that are otherwise unlike."""
+    arguments = [{name: getattr(each, name) for name in _TENSORS} | each.layout | each.prepared for each in versions]
+    groups, unlike = dict[int, tuple[Tensor, ...]](), []
+    for name in dict.fromkeys(name for each in arguments for name in each):
+        paired = _paired([each.get(name) for each in arguments])
+        unlike += [name] if paired is None else []
+        groups |= paired or {}
+    return [group for address, group in groups.items() if address not in own], unlike
 
 
-def _paired(values: list[Any]) -> list[tuple[Tensor, ...]] | None:
-    """The storages that stand at one place in each of `values`, as bytes. None unless all else in them is alike."""
+def _paired(values: list[Any]) -> dict[int, tuple[Tensor, ...]] | None:
+    """By the address of the first one's storage. None unless all else in them is alike."""
     leaves = [list(_leaves(value, 0, set())) for value in values]
     if len({len(each) for each in leaves}) > 1:
         return None
@@ -95,7 +91,13 @@ def _paired(values: list[Any]) -> list[tuple[Tensor, ...]] | None:
             return None
         if isinstance(first, Tensor):
             groups[first.untyped_storage().data_ptr()] = tuple(map(storage_bytes, (first, *others)))
-    return list(groups.values())
+    return groups
+
+
+def storages_in(value: Any) -> set[int]:
+    """The addresses of the tensors that it holds, however deep."""
+    tensors = (x for x in _leaves(value, 0, set()) if isinstance(x, Tensor) and x.layout == torch.strided)
+    return {x.untyped_storage().data_ptr() for x in tensors}
 
 
 def _leaves(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
@@ -116,13 +118,6 @@ def _contents(value: Any) -> list[Any] | None:
             return [*value.keys(), *value.values()]
         case list() | tuple():
             return list(value)
-        case functools.partial():
-            return [value.func, *value.args, *value.keywords.values()]
-        case MethodType():
-            return [value.__func__, value.__self__]
-        case FunctionType():
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            return [value.__code__, *cells, *(value.__defaults__ or ())]
     return list(getattr(value, "__dict__", {}).values()) or None
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fabench.contenders.user import leaves_of
+from fabench.inputs.layout import Inputs
 from fabench.measure.replay import synchronize
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
@@ -16,6 +18,27 @@ _HOLD_CYCLES = 10**7
 
 class Wrong(Exception):
     """A kernel ran, and its result cannot be trusted."""
+
+
+class Watch:
+    """Notices which of its tensors a kernel changes. It may write to those that its `prepare` adds as keywords."""
+
+    def __init__(self, operands: Inputs) -> None:
+        self._inputs = operands.named_tensors
+        self._added = [x for x in leaves_of(operands.prepared) if isinstance(x, Tensor)]
+        self.written: set[int] = set()  # the storages of those that it has written to
+        self.reset()
+
+    def reset(self) -> None:
+        self._sums = fingerprint(self._inputs.values()), fingerprint(self._added)
+
+    def check(self) -> None:
+        before, added_before = self._sums
+        sums = zip(self._inputs, before, fingerprint(self._inputs.values()), strict=True)
+        if changed := [name for name, was, now in sums if was != now]:
+            raise Wrong(f"the kernel changed its inputs: {', '.join(changed)}")
+        added = zip(self._added, added_before, fingerprint(self._added), strict=True)
+        self.written |= {x.untyped_storage().data_ptr() for x, was, now in added if was != now}
 
 
 class PoisonedAllocations(TorchFunctionMode):

@@ -5,12 +5,14 @@ Every key is a random direction, and a query that lies along one picks that key'
 | Pattern | A query picks |
 |---|---|
 | `right-edge`, `left-edge` | The last or first key that it sees; but the hidden one beside that, were it to see it |
+| `edges` | One or the other, by turns |
 | `any-key` | A visible key at random, and most often one at the edge of a tile |
 | `huge` | The same, with a logit that overflows any exponential, and that a softcap levels with many others |
 | `negative` | All its keys equally, each with a logit that underflows any exponential |
+| `tame` | Nothing: small values, and no NaN anywhere, which no kernel has a reason to refuse |
 
-In the first three the winning logit is below 0, so that padding which is not masked wins instead. A sink there weighs
-about as much as the winner.
+Under a mask of the user's, the edges are that mask's. In the first four patterns the winning logit is below 0, so that
+padding which is not masked wins instead. A sink there weighs about as much as the winner.
 """
 
 import math
@@ -22,10 +24,13 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from fabench.check.cases import EdgeCase
+from fabench.inputs.e4m3 import movable
 from fabench.inputs.generate import DTYPES
 from fabench.inputs.layout import QKV, Inputs, latent_values, lay_out
-from fabench.inputs.work import visible_keys
+from fabench.inputs.mods import Mods
+from fabench.inputs.visibility import Visibility
 
+_DECIDING = ("right-edge", "left-edge", "edges", "any-key")
 _LEAD = 24.0  # of the picked key's logit over the usual one
 _HIDDEN_LEAD = 36.0
 _WINNING_LOGIT = -6.0
@@ -33,83 +38,123 @@ _WINNING_LOGIT = -6.0
 _HUGE_LOGIT = {"fp16": 2048.0, "bf16": 16384.0}
 _LARGE_VALUE = {"fp16": 2.0**11, "bf16": 2.0**20}
 _TILE = 16
+_E4M3_NAN = 0x7F
 
 
-def edge_inputs(edge: EdgeCase, seed: int, device: torch.device) -> Inputs:
+def edge_inputs(edge: EdgeCase, seed: int, device: torch.device, mods: Mods) -> Inputs:
     """The same case and seed give the same values on every device."""
-    case = edge.case.model_copy(update={"input_seed": seed})
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {edge.case_id}".encode()))
-    q, k, v = _values(edge, generator)
-    if edge.layout == "nan-in-unused-slots":
-        spare = -case.kv_len % (case.page_size or 1)
-        k, v = (pad(x, (0, 0, 0, 0, 0, spare)) for x in (k, v))
-        for index, lengths in enumerate(edge.lengths):
-            k[index, lengths.kv :] = v[index, lengths.kv :] = torch.nan
-    q, k, v = (x.to(device, DTYPES[edge.dtype]) for x in (q, k, v))
-    inputs = replace(lay_out(case, q, k, v, list(edge.lengths)), softmax_scale=edge.softmax_scale)
-    q, k, v = (_strided(x, edge.layout) for x in inputs.qkv)
-    if case.latent:
-        v = latent_values(case, k)
-    if edge.spare_rows:
-        spare_rows = torch.randn(edge.spare_rows, *q.shape[1:], generator=generator).to(q)
-        q = torch.cat([q, spare_rows if edge.next_lengths else spare_rows * torch.nan])
-    sinks, d_out = inputs.sinks, inputs.d_out
-    if sinks is not None and edge.pattern in ("right-edge", "left-edge", "any-key"):
-        sinks = (_WINNING_LOGIT + 3 * torch.rand(edge.heads, generator=generator) - 1.5).bfloat16().to(sinks)
-    if d_out is not None:
-        d_out = _strided(torch.randn(d_out.shape, generator=generator).to(d_out), edge.layout)
-    return replace(inputs, q=q, k=k, v=v, d_out=d_out, sinks=sinks)
+    return laid_out(edge, dense_values(edge, seed, device, mods), seed, mods)
 
 
-def _values(edge: EdgeCase, generator: torch.Generator) -> QKV:
-    case = edge.case
+def dense_values(edge: EdgeCase, seed: int, device: torch.device, mods: Mods) -> QKV:
+    """As `[batch, seq, heads, dim]`, with every sequence as long as the longest."""
+    case, generator = edge.case(), _generator(edge, seed)
     q = torch.randn(case.batch, case.q_len, case.heads, case.head_dim, generator=generator)
     k, v = torch.randn(2, case.batch, case.kv_len, case.kv_heads, case.head_dim, generator=generator)
     v = v[..., : case.v_dim].contiguous()
-    unit = math.sqrt(case.head_dim)  # the score of a logit of 1
+    for index, keys in enumerate(edge.shared_keys):
+        k[index, :keys], v[index, :keys] = k[0, :keys], v[0, :keys]
+    unit = 1 / (edge.softmax_scale or case.head_dim**-0.5)  # the score of a logit of 1
     if edge.pattern == "large-values":
-        return q, k, (v + 4) * _LARGE_VALUE[edge.dtype]
-    if edge.pattern == "negative":
+        v = (v + 4) * _LARGE_VALUE[edge.dtype]
+    elif edge.pattern == "tame":
+        q, k, v = q / 8, k / 8, v / 8
+    elif edge.pattern == "negative":
         q, k = torch.zeros_like(q), torch.zeros_like(k)
         q[..., 0], k[..., 0] = 128, -_HUGE_LOGIT[edge.dtype] * unit / 128
     elif edge.pattern != "normal":
         k[..., 0] = 0
         k = normalize(k, dim=-1)
-        for index in range(case.batch):
-            _aim(edge, index, q[index], k[index].repeat_interleave(case.heads // case.kv_heads, 1), generator)
+        masks = without_values(edge, device, mods)
+        for index, lengths in enumerate(edge.lengths):
+            q[index, : lengths.q] = _aimed(edge, masks, index, k[index], generator)
         lead = _HUGE_LOGIT[edge.dtype] if edge.pattern == "huge" else _LEAD
         q, k = q * math.sqrt(lead * unit), k * math.sqrt(lead * unit)
         if edge.pattern != "huge":
             offset = math.sqrt((_LEAD - _WINNING_LOGIT) * unit)
             q[..., 0], k[..., 0] = offset, -offset
+    q, k, v = (x.to(device, DTYPES[edge.dtype]) for x in (q, k, v))
     return q, k, v
 
 
-def _aim(edge: EdgeCase, index: int, q: Tensor, directions: Tensor, generator: torch.Generator) -> None:
-    """Fills one sequence's queries, `[seq, heads, dim]`, from its keys' directions for each query head."""
-    rows, (slots, heads, _) = edge.lengths[index].q, directions.shape
-    first, end = (torch.from_numpy(x)[:, None].expand(-1, heads) for x in visible_keys(edge.case, edge.lengths[index]))
+def laid_out(edge: EdgeCase, values: QKV, seed: int, mods: Mods) -> Inputs:
+    case, generator, (q, k, v) = edge.case(seed), _generator(edge, seed + 1), values
+    unused = 0.0 if edge.pattern == "tame" else torch.nan
+    if edge.nan_in_unused_slots:
+        spare = -case.kv_len % (case.page_size or 1)
+        k, v = (pad(x, (0, 0, 0, 0, 0, spare)).clone() for x in (k, v))
+        for index, lengths in enumerate(edge.lengths):
+            k[index, lengths.kv :] = v[index, lengths.kv :] = unused
+    inputs = replace(lay_out(case, q, k, v, list(edge.lengths)), softmax_scale=edge.softmax_scale, mods=mods)
+    _share_pages(edge, inputs)
+    (q, k, v), sinks, d_out = inputs.qkv, inputs.sinks, inputs.d_out
+    if edge.spare_rows:
+        spare_rows = torch.randn(edge.spare_rows, *q.shape[1:], generator=generator).to(q)
+        q = torch.cat([q, spare_rows if edge.next_lengths else spare_rows * unused])
+    if edge.layout != "contiguous" and case.kv_layout == "interleaved":
+        both = _strided(torch.cat([movable(k), movable(v)], -1).view(k.dtype), edge.layout, unused)
+        k, v = both.split([k.shape[-1], v.shape[-1]], -1)
+    else:
+        k, v = (_strided(x, edge.layout, unused) for x in (k, v))
+    if sinks is not None and edge.pattern in _DECIDING:
+        sinks = (_WINNING_LOGIT + 3 * torch.rand(edge.heads, generator=generator) - 1.5).bfloat16().to(sinks)
+    if d_out is not None:
+        d_out = _strided(torch.randn(d_out.shape, generator=generator).to(d_out), edge.layout, unused)
+    v = latent_values(case, k) if case.latent else v
+    return replace(inputs, q=_strided(q, edge.layout, unused), k=k, v=v, d_out=d_out, sinks=sinks)
+
+
+def without_values(edge: EdgeCase, device: torch.device, mods: Mods) -> Inputs:
+    """Enough to tell which keys a query sees."""
+    empty = torch.empty(0, device=device)
+    return Inputs(edge.case(), list(edge.lengths), empty, empty, empty, mods=mods)
+
+
+def _generator(edge: EdgeCase, seed: int) -> torch.Generator:
+    """Whichever feature a case is listed under, it has the same values."""
+    return torch.Generator().manual_seed(zlib.crc32(f"{seed} {edge.case_id.rpartition('/')[2]}".encode()))
+
+
+def _aimed(edge: EdgeCase, masks: Inputs, index: int, directions: Tensor, generator: torch.Generator) -> Tensor:
+    """One sequence's queries, `[seq, heads, dim]`, from the directions of its keys."""
+    visibility, slots, heads = Visibility(masks, index), len(directions), torch.arange(edge.heads)
+    first, end = (torch.from_numpy(x)[:, None].expand(-1, edge.heads) for x in (visibility.first, visibility.end))
+    draws, device = torch.rand(first.shape, generator=generator), masks.q.device
 
     def along(keys: Tensor) -> Tensor:
-        return directions[keys.clamp(0, slots - 1), torch.arange(heads)] * ((keys >= 0) & (keys < slots))[..., None]
+        found = directions[keys.clamp(0, slots - 1), heads // (edge.heads // edge.kv_heads)]
+        return found * ((keys >= 0) & (keys < slots))[..., None]
 
-    if edge.pattern == "right-edge":
-        q[:rows] = along(end - 1) + along(end) * _HIDDEN_LEAD / _LEAD
-    elif edge.pattern == "left-edge":
-        q[:rows] = along(first) + along(first - 1) * _HIDDEN_LEAD / _LEAD
-    else:
-        keys = first + ((end - first) * torch.rand(first.shape, generator=generator)).long()
-        choice = torch.randint(4, first.shape, generator=generator)
-        keys = torch.where(choice < 2, keys // _TILE * _TILE - choice, keys)
-        q[:rows] = along(keys.clamp(first, end - 1))
+    by_turns = (torch.arange(len(first))[:, None] + heads) % 2 == 0
+    is_right = by_turns if edge.pattern == "edges" else torch.tensor(edge.pattern == "right-edge")
+    picked, hidden = torch.where(is_right, end - 1, first), torch.where(is_right, end, first - 1)
+    if masks.mods.mask:
+        picked, hidden = (x.cpu() for x in visibility.edges(draws.to(device)))
+    if edge.pattern in ("any-key", "huge"):
+        keys, choice = first + ((end - first) * draws).long(), torch.randint(4, first.shape, generator=generator)
+        keys = torch.where(choice < 2, keys // _TILE * _TILE - choice, keys).clamp(first, end - 1)
+        seen = visibility.sees(keys.to(device)).cpu() | (masks.mods.mask is None)
+        picked, hidden = torch.where(seen, keys, picked), torch.where(seen | (edge.pattern == "huge"), -1, keys)
+    return along(picked) + along(hidden) * _HIDDEN_LEAD / _LEAD
 
 
-def _strided(x: Tensor, layout: str) -> Tensor:
+def _share_pages(edge: EdgeCase, inputs: Inputs) -> None:
+    """The pages that a sequence gives up get other values, so that reading them shows."""
+    for index, keys in enumerate(edge.shared_keys):
+        if keys and edge.page_size:
+            table, pages = inputs.layout["page_table"], slice(keys // edge.page_size)
+            for pool in (inputs.k, inputs.v):
+                movable(pool)[table[index, pages].long()] = 0
+            table[index, pages] = table[0, pages]
+
+
+def _strided(x: Tensor, layout: str, unused: float) -> Tensor:
     """The same values elsewhere in memory. Rows stay aligned to 16 bytes, as in any slice of a model's tensors."""
     if layout == "heads-first":
-        return x.transpose(-3, -2).contiguous().transpose(-3, -2)
-    if layout == "sliced" and x.ndim == 3:
-        return pad(x, (8, 8, 1, 1), value=torch.nan)[:, 1:-1, 8:-8]
+        return movable(x).transpose(-3, -2).contiguous().transpose(-3, -2).view(x.dtype)
     if layout == "sliced":
-        return pad(x, (8, 8, 1, 1, 3, 70), value=torch.nan)[:, 3:-70, 1:-1, 8:-8]
+        side, rows = 16 // x.element_size(), (0, 0) if x.ndim == 3 else (3, 70)
+        filler = _E4M3_NAN if x.element_size() == 1 and unused else unused
+        wider = pad(movable(x), (side, side, 1, 1, *rows), value=filler).view(x.dtype)
+        return wider.narrow(-3, rows[0], x.shape[-3])[..., 1:-1, side:-side]
     return x

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fabench.catalogue.kernels import CODE_BITS
+from fabench.catalogue.precisions import PRECISIONS
 from fabench.check import fresh
 from fabench.check.bounds import Bounds, Miss
 from fabench.check.cases import EdgeCase
@@ -16,6 +16,7 @@ from fabench.check.findings import Finding
 from fabench.check.formats import storage_fault
 from fabench.check.integrity import (
     PoisonedAllocations,
+    Watch,
     Wrong,
     fingerprint,
     finished_call,
@@ -25,20 +26,22 @@ from fabench.check.integrity import (
 )
 from fabench.check.patterns import edge_inputs
 from fabench.contenders import Contender
-from fabench.inputs.layout import described
-from fabench.measure.replay import Replay, synchronize
+from fabench.inputs.layout import Inputs, described
+from fabench.inputs.mods import Mods
+from fabench.measure.replay import Call, Replay, synchronize
 from fabench.refusals import Unsupported
 
 _REPEATS = 8
+_Misses = Iterator[tuple[str, Miss]]  # each with the words that say which call it was
 
 
-def probe(contender: Contender, edge: EdgeCase, seed: int) -> Finding:
+def probe(contender: Contender, edge: EdgeCase, seed: int, mods: Mods) -> Finding:
     """Raises what the kernel raises, and `Wrong` or `Unsupported`."""
-    if edge.layout == "nan-in-unused-slots" and (reason := contender.reads_unused_slots):
+    if edge.nan_in_unused_slots and (reason := contender.reads_unused_slots):
         raise Unsupported(reason)
     if edge.next_lengths and not contender.reads_lengths:
         raise Unsupported("it is planned on the host for one mix of requests")
-    examination = _Examination(contender, edge, seed)
+    examination = _Examination(contender, edge, seed, mods)
     share = 0.0
     for when, miss in examination.misses():
         if miss.fault:
@@ -47,103 +50,151 @@ def probe(contender: Contender, edge: EdgeCase, seed: int) -> Finding:
     return Finding(edge, "ok", examination.remark, share)
 
 
+class Bound:
+    """A kernel with its first settings, ready to be called on `inputs`."""
+
+    def __init__(self, contender: Contender, inputs: Inputs, lse: bool = False) -> None:
+        contender.admit(inputs)
+        self._contender = contender
+        self._lse = lse
+        self.inputs = inputs
+        self.operands = contender.prepare(inputs)
+        self._settings = contender.candidates(inputs.case)[0]
+        self.call: Call = (contender.bind_with_lse if lse else contender.bind)(self.operands, self._settings)
+
+    def judge(self, result: Any, bounds: Bounds) -> Miss:
+        if not self._lse:
+            return bounds.judge(result)
+        return max(bounds.judge(result[0]), bounds.judge_lse(result[1]), key=lambda miss: miss.share)
+
+    def bounds(self) -> Bounds:
+        """For the values that the inputs hold now."""
+        inputs, precision = self.inputs, self._contender.precision(self.inputs.case)
+        if not PRECISIONS[precision].code_bits:
+            return Bounds(inputs, precision)
+        held = partial(self._contender.rounded, replace(self.operands, lengths=inputs.lengths))
+        if fault := storage_fault(inputs, held, precision):
+            raise Wrong(fault)
+        return Bounds(inputs, inputs.case.dtype, held)
+
+    def kept(self, result: Any) -> Any:
+        """A copy of what lies in a buffer that `plan` or `prepare` gave the kernel, which is its own to write again."""
+        given = fresh.storages_in([self.operands.prepared, self._contender.planned(self.operands, self._settings)])
+        return _copied(result) if fresh.storages_in(result) & given else result
+
+
 class _Examination:
-    def __init__(self, contender: Contender, edge: EdgeCase, seed: int) -> None:
+    def __init__(self, contender: Contender, edge: EdgeCase, seed: int, mods: Mods) -> None:
         self._contender = contender
         self._edge = edge
         self._device = contender.device
-        self._inputs = edge_inputs(edge, seed, self._device)
-        self._operands = contender.prepare(self._inputs)
-        self._settings = contender.candidates(self._inputs.case)[0]
-        self._call = contender.bind(self._operands, self._settings)
+        self._new_inputs = partial(edge_inputs, edge, seed, self._device, mods)
+        self._own = Bound(contender, self._new_inputs(), edge.lse)
+        self._watch = Watch(self._own.operands)
         self.remark: str | None = None
 
-    def misses(self) -> Iterator[tuple[str, Miss]]:
-        """Each with the words that say which call it was."""
-        watched = [*self._operands.tensors, *self._inputs.tensors]
-        untouched = fingerprint(watched)
+    def misses(self) -> _Misses:
+        own = self._own
         # A backward pass allocates in autograd's threads, out of this mode's reach.
-        with nullcontext() if self._inputs.d_out is not None else PoisonedAllocations():
-            out = finished_call(self._call, self._device)
-        if fingerprint(watched) != untouched:
-            raise Wrong("the kernel changed its inputs")
-        self._bounds = self._new_bounds()
-        yield "", self._bounds.judge(out)
-        if self._edge.spare_rows and (out[-self._edge.spare_rows :] != 0).any():
+        with nullcontext() if own.inputs.d_out is not None else PoisonedAllocations():
+            result = finished_call(own.call, self._device)
+        self._watch.check()
+        self._bounds = own.bounds()
+        yield "", own.judge(result, self._bounds)
+        if self._edge.spare_rows and (parts_of(result)[0][-self._edge.spare_rows :] != 0).any():
             if self._contender.zeroes_spare_rows:
                 raise Wrong("the rows of no request are not 0")
             self.remark = "the rows of no request are not 0"
+        call = own.call
         match self._edge.manner:
-            case "lse":
-                out, lse = self._contender.bind_with_lse(self._operands, self._settings)()
-                yield "with the LSE, ", self._bounds.judge(out)
-                yield "", self._bounds.judge_lse(lse)
             case "repeated":
-                yield from self._repeat(out)
-                yield from self._follow(self._call)
+                yield from self._repeat(result)
+                yield from self._follow(call)
+            case "overlapping":
+                yield from self._overlap()
             case "side-stream":
-                self._poison(out)
-                yield "on a side stream, ", self._bounds.judge(self._on_a_side_stream())
-            case "once" if self._edge.next_lengths:
-                yield from self._follow(self._call)
+                self._poison(result)
+                yield "on a side stream, ", own.judge(self._on_a_side_stream(), self._bounds)
             case "graph":
-                replay = Replay([self._call], "graph")
-                self._poison(replay.out)
-                replay.time_slice(0)
-                yield "replayed from a graph, ", self._bounds.judge(replay.out)
-                yield from self._follow(lambda: (replay.time_slice(0), replay.out)[1])
-
-    def _repeat(self, out: Any) -> Iterator[tuple[str, Miss]]:
-        first = fingerprint(parts_of(out))
-        for number in range(2, _REPEATS + 2):
-            self._poison(out)
-            out = finished_call(self._call, self._device)
-            yield f"on call {number}, ", self._bounds.judge(out)
-            if fingerprint(parts_of(out)) != first:
-                self.remark = "repeats within the bound, but not bit for bit"
-
-    def _follow(self, call: Any) -> Iterator[tuple[str, Miss]]:
+                call = self._captured()
+                yield "replayed from a graph, ", own.judge(call(), self._bounds)
+                yield from self._follow(call)
         if self._edge.next_lengths:
             self._change_the_mix()
-            yield "after the mix of requests changed, ", self._new_bounds().judge(call())
-            return
-        for name in fresh.changeable(self._inputs):
-            fresh.flip(self._inputs, name)
-            lent = self._contender.prepare(self._inputs)
-            if fresh.refill(self._operands, lent)[1]:
-                return
-            yield f"with new values in {name}, ", self._new_bounds().judge(call())
+            yield "after the mix of requests changed, ", own.judge(call(), own.bounds())
+
+    def _repeat(self, result: Any) -> _Misses:
+        first = fingerprint(parts_of(result))
+        for number in range(2, _REPEATS + 2):
+            self._poison(result)
+            result = finished_call(self._own.call, self._device)
+            yield f"on call {number}, ", self._own.judge(result, self._bounds)
+            if fingerprint(parts_of(result)) != first:
+                self.remark = "repeats within the bound, but not bit for bit"
+
+    def _overlap(self) -> _Misses:
+        """As two layers do: both forward passes come before either result is read, or either backward pass runs."""
+        inputs = self._new_inputs()
+        for name in dict.fromkeys(["q", "k", *["v"] * (not self._edge.latent), *fresh.changeable(inputs)]):
+            fresh.flip(inputs, name)
+        own, other = self._own, Bound(self._contender, inputs, self._edge.lse)
+        first = own.kept(own.call())
+        second = other.call()
+        yield "once another call has run, ", own.judge(first, self._bounds)
+        yield "in a second call on other tensors, ", other.judge(second, other.bounds())
+
+    def _follow(self, call: Call) -> _Misses:
+        own = self._own
+        for name in fresh.changeable(own.inputs):
+            fresh.flip(own.inputs, name)
+            lent = self._contender.prepare(own.inputs)  # which the operands may point into
+            if fresh.refill(own.operands, lent, self._watch.written):
+                own = self._own = Bound(self._contender, own.inputs, self._edge.lse)
+                call = own.call
+            yield f"with new values in {name}, ", own.judge(call(), own.bounds())
+
+    def _captured(self) -> Call:
+        """A failed capture spoils the process, so a call that is seen to wait for the GPU is not tried."""
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._own.call()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            raise Unsupported("no graph can hold it: it waits for the GPU") from None
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        replay = Replay([self._own.call], "graph")
+        self._poison(replay.out)
+        return lambda: (replay.time_slice(0), replay.out)[1]
 
     def _change_the_mix(self) -> None:
         """As an engine does between two replays: new lengths in the same tensors, under the same bound."""
-        lengths = list(self._edge.next_lengths)
-        for name, new in described(self._inputs.case, lengths, self._device).items():
-            for each in (self._inputs, self._operands) if isinstance(new, torch.Tensor) else ():
+        own, lengths = self._own, list(self._edge.next_lengths)
+        for name, new in described(own.inputs.case, lengths, self._device).items():
+            for each in (own.inputs, own.operands) if isinstance(new, torch.Tensor) else ():
                 each.layout[name].copy_(new)
-        self._inputs = replace(self._inputs, lengths=lengths)
+        own.inputs = replace(own.inputs, lengths=lengths)
 
     def _on_a_side_stream(self) -> Any:
         """Q arrives late on that stream, so work on any other reads zeros, or ends after the output is read."""
-        q = fresh.storage_bytes(self._operands.q)
+        q = fresh.storage_bytes(self._own.operands.q)
         values = q.clone()
         q.zero_()
         synchronize(self._device)
         with torch.cuda.stream(torch.cuda.Stream()):
             hold_stream(self._device)
             q.copy_(values)
-            out = self._call()
-            out = out.clone() if isinstance(out, torch.Tensor) else out
+            result = _copied(self._own.call())
         synchronize(self._device)
-        return out
+        return result
 
-    def _new_bounds(self) -> Bounds:
-        inputs, precision = self._inputs, self._contender.precision(self._inputs.case)
-        if precision not in CODE_BITS:
-            return Bounds(inputs, precision)
-        held = partial(self._contender.rounded, replace(self._operands, lengths=inputs.lengths))
-        if fault := storage_fault(inputs, held, precision):
-            raise Wrong(fault)
-        return Bounds(inputs, inputs.case.dtype, held)
+    def _poison(self, result: Any) -> None:
+        poison([result], {x.untyped_storage().data_ptr() for x in self._own.operands.tensors})
 
-    def _poison(self, out: Any) -> None:
-        poison([out], {x.untyped_storage().data_ptr() for x in self._operands.tensors})
+
+def _copied(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_copied, result))
+    return result.clone() if isinstance(result, torch.Tensor) else result

@@ -2,24 +2,16 @@
 
 import builtins
 import copy
-import math
-import os
-import statistics
 import sys
-import time
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
+from fabench.contenders.patches import BORROWED, is_torchs_own
+
 _ABSENT = object()
-# The functions of these that the harness calls by name.
-_BORROWED = (
-    *(builtins, math, statistics, time),
-    *(torch, torch.Tensor, torch.linalg, torch.cuda, torch.cuda.Event, torch.cuda.CUDAGraph),
-)
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 class Seal:
@@ -33,7 +25,7 @@ class Seal:
         places = [(owner, name) for owner in owners for name in vars(owner) if not name.startswith("__warning")]
         places += [(module, name) for module in modules for name in used & vars(builtins).keys()]
         places += [(torch.Tensor, name) for name in dir(torch.Tensor) if name.startswith("__")]
-        places += [(owner, name) for owner in _BORROWED for name in used if callable(getattr(owner, name, None))]
+        places += [(owner, name) for owner in BORROWED for name in used if callable(getattr(owner, name, None))]
         self._entries = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name in places]
         self._codes = [(function, function.__code__) for function in functions]
         self._tables = [
@@ -45,7 +37,9 @@ class Seal:
     def broken(self) -> str | None:
         """The name of something that is no longer what it was."""
         for owner, name, value in self._entries:
-            if (now := owner.__dict__.get(name, _ABSENT)) is not value and not _is_torchs_own(owner, now):
+            if (now := owner.__dict__.get(name, _ABSENT)) is not value and not (
+                owner in BORROWED and is_torchs_own(now)
+            ):
                 return f"{owner.__name__}.{name}"
         for function, code in self._codes:
             if function.__code__ is not code:
@@ -54,7 +48,7 @@ class Seal:
 
 
 def _is_harness(module: str) -> bool:
-    return module.startswith("fabench.") or module == "fused_mqa.reference"
+    return module.startswith("fabench.")
 
 
 def _classes(module: ModuleType) -> list[type]:
@@ -72,9 +66,3 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
-
-
-def _is_torchs_own(owner: Any, replacement: Any) -> bool:
-    """`torch.compile` wraps a few of PyTorch's functions when it is first used."""
-    origin = replacement.__code__.co_filename if isinstance(replacement, FunctionType) else ""
-    return owner in _BORROWED and origin.startswith(_TORCH_FOLDER)

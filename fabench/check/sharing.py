@@ -11,9 +11,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fabench.check.accuracy import row_norms
 from fabench.check.fresh import storage_bytes
 from fabench.check.integrity import parts_of
+from fabench.check.outputs import row_norms
 from fabench.inputs.layout import Inputs
 from fabench.measure.replay import Call, Replay, Timing
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from rich.console import Console
 
+from fabench.check.campaign import Scope
+from fabench.check.features import read_combinations
 from fabench.errors import FabenchError, unknown_name
 from fabench.report import terminal
 from fabench.report.checkup import CheckupReport
@@ -13,9 +15,8 @@ from fabench.report.junit import render_junit
 from fabench.report.markdown import render_markdown
 from fabench.results import write_file, writing
 from fabench.results.ownership import check_replaceable
-from fabench.runner.checking import Checker, Scope
-from fabench.suite import BUILTIN_KERNELS, KernelSpec
-from fabench.suite.added import typed_function
+from fabench.runner.checking import Checker
+from fabench.suite import BUILTIN_KERNELS, KernelSpec, scalars
 from fabench.suite.case import Dtype
 from fabench.suite.model import Precision
 
@@ -27,7 +28,11 @@ def check_kernel(
     dtypes: Sequence[Dtype],
     head_dims: Sequence[int],
     precision: Precision | None,
+    plan: str | None,
     prepare: str | None,
+    mask: str | None,
+    score: str | None,
+    skip: Sequence[str],
     full: bool,
     seed: int,
     only: str | None,
@@ -36,7 +41,14 @@ def check_kernel(
     as_json: bool,
     out: Path | None,
 ) -> int:
-    spec = _spec(kernel, prepare, precision)
+    functions = {"--plan": plan, "--prepare": prepare, "--mask": mask, "--score": score}
+    for flag, name in functions.items():
+        try:
+            if name is not None:
+                scalars.function(name)
+        except ValueError as error:
+            raise FabenchError(f"{flag} {name}: {error}") from None
+    spec, skipped = _spec(kernel, plan, prepare, precision), read_combinations(skip)
     if out:
         with writing(out):  # first, so that a path that cannot be written costs no check
             out.mkdir(parents=True, exist_ok=True)
@@ -44,13 +56,12 @@ def check_kernel(
         if (out / "check.json").exists() and not (out / "check.md").exists():
             raise FabenchError(f"the findings would replace {out / 'check.json'}, which fabench did not write")
     dtypes, head_dims = tuple(dict.fromkeys(dtypes)), tuple(dict.fromkeys(head_dims))
-    scope = Scope(tuple(dict.fromkeys(ops)), dtypes or Scope.dtypes, head_dims, full, only, seed)
+    scope = Scope(tuple(dict.fromkeys(ops)), dtypes or Scope.dtypes, head_dims, full, only, seed, skipped, mask, score)
     checkup = Checker(spec, scope, device, timeout).run()
 
-    typed = [("--prepare", prepare), ("--precision", precision), ("--seed", seed), ("--device", device)]
-    typed += [*(("--dtype", each) for each in dtypes), *(("--head-dim", each) for each in head_dims)]
+    typed = [*functions.items(), ("--precision", precision), ("--seed", seed), ("--device", device)]
     flags = [str(word) for pair in typed if pair[1] for word in pair]
-    report = CheckupReport(checkup, ["fabench", "check", kernel, *flags, *["--full"] * full])
+    report = CheckupReport(checkup, ["fabench", "check", kernel, *flags])
     if as_json:
         print(report.json())
     else:
@@ -63,15 +74,16 @@ def check_kernel(
     return checkup.exit_code
 
 
-def _spec(kernel: str, prepare: str | None, precision: Precision | None) -> KernelSpec:
+def _spec(kernel: str, plan: str | None, prepare: str | None, precision: Precision | None) -> KernelSpec:
     if kernel.lower() in BUILTIN_KERNELS:
-        if prepare or precision:
-            raise FabenchError(f"--prepare and --precision describe a function of your own; {kernel} knows its own")
+        if plan or prepare or precision:
+            raise FabenchError(f"--plan, --prepare and --precision describe a function of your own, not {kernel}")
         return KernelSpec(name=kernel.lower(), use=kernel.lower())
     if ":" not in kernel:
         hint = f"name its function too, as in {kernel}:attend"
         raise FabenchError(hint if kernel.endswith(".py") else unknown_name("kernel", kernel, BUILTIN_KERNELS))
     try:
-        return typed_function("yours", kernel, prepare).model_copy(update={"name": kernel, "precision": precision})
+        keys = {"plan": plan, "prepare": prepare, "precision": precision, "relative_to": "cwd"}
+        return KernelSpec.model_validate({"name": kernel, "call": scalars.function(kernel), **keys})
     except ValueError as error:
-        raise FabenchError(f"{kernel}{f' with --prepare {prepare}' if prepare else ''}: {error}") from None
+        raise FabenchError(f"{kernel}: {error}") from None

@@ -33,8 +33,14 @@ from fabench.cli import flags
     type=click.Choice(["fp16", "bf16", "fp8"], case_sensitive=False),
     help="What your function computes in.  [default: the dtype]",
 )
+@click.option("--plan", metavar="FUNCTION", help="Gives the call's keywords from shapes and lengths, as in a suite.")
 @click.option("--prepare", metavar="FUNCTION", help="Run on q, k and v first, as a suite's `prepare` is.")
-@click.option("--full", is_flag=True, help="More lengths, groups, widths, windows and pages.")
+@click.option("--mask", metavar="FUNCTION", help="A FlexAttention mask_mod, which every case then has.")
+@click.option("--score", metavar="FUNCTION", help="A FlexAttention score_mod, which every case then has.")
+@click.option(
+    "--skip", multiple=True, metavar="FEATURE", help="Leave out every case with this feature, or with A+B; repeatable."
+)
+@click.option("--full", is_flag=True, help="More lengths, groups, widths, windows and pages, and each pair apart.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="Of the inputs.  [default: 0]")
 @click.option("--only", metavar="TEXT", help="Only the cases whose id holds TEXT; --json shows the ids.")
 @click.option(
@@ -50,7 +56,7 @@ from fabench.cli import flags
 def check(kernel: str, **options: Any) -> int:
     """Test a kernel on edge cases, without timing it.
 
-    KERNEL is a built-in name, file.py:function or module:function. Exits 1 on a wrong answer, and 2 if no case ran.
+    KERNEL is a built-in name, file.py:function or module:function. Exits 1 if it is wrong, and 2 if no hard case ran.
     """
     from fabench.cli.check import check_kernel
 

@@ -7,7 +7,7 @@ import torch
 from fabench.catalogue import KERNELS, OPS
 from fabench.contenders.backward import Backward
 from fabench.contenders.base import Contender, Settings
-from fabench.contenders.user import UserKernel
+from fabench.contenders.user import load_user_kernel
 from fabench.suite import Suite
 
 __all__ = ["Contender", "Settings", "load_contender"]
@@ -18,7 +18,7 @@ def load_contender(suite: Suite, name: str, device: torch.device, op: str = "pre
     spec = suite.kernel(name)
     contender: Contender
     if spec.use is None:
-        contender = UserKernel(spec, device, suite)
+        contender = load_user_kernel(spec, device, suite)
     else:
         contender = resolve_name(f"{__name__}.{KERNELS[spec.use].contender}")(spec, device)
     return Backward(contender) if OPS[op].gradients else contender

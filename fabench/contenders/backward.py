@@ -1,6 +1,7 @@
 """The backward pass of any contender whose call autograd can follow."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -19,6 +20,7 @@ class Backward(Contender):
         super().__init__(forward.spec, forward.device)
         self._forward = forward
         self.interpreted = forward.interpreted
+        self.takes_mods = forward.takes_mods
 
     def precision(self, case: Case) -> str:
         return self._forward.precision(case)
@@ -43,10 +45,14 @@ class Backward(Contender):
             out = self._forward.bind(replace(operands, **leaves), settings)()
         if not getattr(out, "requires_grad", False):
             raise Unsupported("the kernel has no backward pass: its output is not tracked by autograd")
-        return lambda: torch.autograd.grad(out, tuple(leaves.values()), operands.d_out, retain_graph=True)
+        gradients = partial(torch.autograd.grad, out, tuple(leaves.values()), operands.d_out, retain_graph=True)
+        return self._forward.own(gradients)
 
     def planner(self, operands: Inputs, settings: Settings) -> Call | None:
         return self._forward.planner(operands, settings)
+
+    def planned(self, operands: Inputs, settings: Settings, plan: Call | None = None) -> dict[str, Any]:
+        return self._forward.planned(operands, settings, plan)
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return self._forward.describe(operands, settings)

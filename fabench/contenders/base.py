@@ -1,6 +1,7 @@
 """What the harness asks of a kernel."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from fabench.inputs.layout import QKV, Inputs
 from fabench.measure.replay import Call
 from fabench.refusals import Unsupported
+from fabench.results import spell
 from fabench.suite import Case, KernelSpec
 
 # A choice among a kernel's tuning knobs. It is stored with the record, so it must be JSON.
@@ -21,6 +23,7 @@ class Contender(ABC):
     reads_unused_slots: str | None = None  # why a cache may hold no NaN past its lengths, if that is so
     reads_lengths = False  # whether the timed call takes a step's lengths from their tensors, and not from a plan
     zeroes_spare_rows = False  # whether it promises 0 in the rows of a step that belong to no request
+    takes_mods = False  # whether it follows a case's own mask and scores
     interpreted = False  # a user's Triton kernel on a CPU
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
@@ -33,6 +36,15 @@ class Contender(ABC):
     def preparation(self, case: Case) -> Literal["included", "excluded"] | None:
         """Whether the time covers making the operands, where they differ from the case's inputs."""
         return None
+
+    def admit(self, inputs: Inputs) -> None:
+        """Refuses what it would otherwise leave out in silence."""
+        if inputs.mods and not self.takes_mods:
+            raise Unsupported("it takes no mask or score of a case's own; flex, sdpa and reference do")
+
+    def own(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Marks a function as running the kernel's code."""
+        return function
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """The operands of the timed call. `inputs` is shared with other kernels, and must not change."""
@@ -56,8 +68,16 @@ class Contender(ABC):
         raise Unsupported("it returns no LSE")
 
     def planner(self, operands: Inputs, settings: Settings) -> Call | None:
-        """What `bind` does once for a batch and leaves out of the timed call, if there is such a step."""
+        """The step that plans a batch from its shapes and lengths, if there is one. It returns a dict for `bind`."""
         return None
+
+    def planned(self, operands: Inputs, settings: Settings, plan: Call | None = None) -> dict[str, Any]:
+        """One plan serves every copy of the inputs. Given a planner's `plan`, this makes it anew."""
+        key = self, spell(settings)
+        if plan or key not in operands.plans:
+            plan = plan or self.planner(operands, settings)
+            operands.plans[key] = plan() if plan else {}
+        return operands.plans[key]
 
     @abstractmethod
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:

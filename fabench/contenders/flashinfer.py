@@ -24,7 +24,7 @@ _UNEQUAL_WIDTHS = (192, 128)  # of K and V, in prefill
 _MOST_ROWS_WITHOUT_TENSOR_CORES = 2
 
 
-class _Planned(NamedTuple):
+class _Wrapper(NamedTuple):
     plan: Call
     run: Callable[..., Any]  # of q, the keys and values, and `out`
 
@@ -41,8 +41,6 @@ class FlashInfer(Contender):
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._flashinfer = import_peer("flashinfer", "flashinfer", device)
-        # One plan serves all copies of the case's inputs, as it serves all layers of a model.
-        self._plans: dict[tuple[Case, str], _Planned] = {}
 
     def prepare(self, inputs: Inputs) -> Inputs:
         case, lengths = inputs.case, inputs.lengths
@@ -90,7 +88,13 @@ class FlashInfer(Contender):
         return both
 
     def planner(self, operands: Inputs, settings: Settings) -> Call:
-        return self._planned(operands, settings["backend"]).plan
+        wrapper = (self._paged if operands.case.operation.cached else self._ragged)(operands, settings["backend"])
+
+        def plan() -> dict[str, Any]:
+            wrapper.plan()
+            return {"run": wrapper.run}
+
+        return plan
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return "flashinfer", spell(settings)
@@ -106,7 +110,7 @@ class FlashInfer(Contender):
         return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
 
     def _call(self, operands: Inputs, settings: Settings, **keywords: Any) -> Call:
-        run, (q, k, v) = self._planned(operands, settings["backend"]).run, operands.qkv
+        run, (q, k, v) = self.planned(operands, settings)["run"], operands.qkv
         if operands.case.kv_dtype:
             keywords |= {f"{name}_scale": float(operands.layout[f"{name}_descale"][0, 0]) for name in "kv"}
         if is_cached := operands.case.operation.cached:
@@ -120,14 +124,7 @@ class FlashInfer(Contender):
 
         return call
 
-    def _planned(self, operands: Inputs, backend: str) -> _Planned:
-        if (key := (operands.case, backend)) not in self._plans:
-            planned = (self._paged if operands.case.operation.cached else self._ragged)(operands, backend)
-            planned.plan()
-            self._plans[key] = planned
-        return self._plans[key]
-
-    def _ragged(self, operands: Inputs, backend: str) -> _Planned:
+    def _ragged(self, operands: Inputs, backend: str) -> _Wrapper:
         if backend not in ("fa2", "fa3"):
             raise Unsupported(f"the backend {backend} needs a cache")
         case = operands.case
@@ -136,9 +133,9 @@ class FlashInfer(Contender):
         plan = partial(
             wrapper.plan, *offsets, case.heads, case.kv_heads, case.head_dim, case.v_dim, **_scores(operands)
         )
-        return _Planned(partial(plan, causal=case.causal, window_left=case.window_size[0]), wrapper.run)
+        return _Wrapper(partial(plan, causal=case.causal, window_left=case.window_size[0]), wrapper.run)
 
-    def _paged(self, operands: Inputs, backend: str) -> _Planned:
+    def _paged(self, operands: Inputs, backend: str) -> _Wrapper:
         case, (all_pages, size) = operands.case, _pages(operands)[0].shape[:2]
         keys, table = [each.kv for each in operands.lengths], operands.layout.get("page_table")
         table = torch.arange(all_pages, dtype=torch.int32).view(case.batch, -1) if table is None else table
@@ -153,16 +150,16 @@ class FlashInfer(Contender):
             wrapper = self._flashinfer.BatchAttention("NHD", self.device)
             arguments = (rows, offsets, indices, _on_host(keys), *shape, case.head_dim, size)
             plan = partial(wrapper.plan, *arguments, causal=case.causal, **scores)
-            return _Planned(plan, partial(wrapper.run, logits_soft_cap=case.softcap))
+            return _Wrapper(plan, partial(wrapper.run, logits_soft_cap=case.softcap))
         scores["window_left"] = case.window_size[0]
         if backend == "cuda-cores":
             if case.q_len > 1:
                 raise Unsupported("the backend cuda-cores takes one query for each sequence")
             wrapper = self._flashinfer.BatchDecodeWithPagedKVCacheWrapper(self._workspace, "NHD", backend="fa2")
-            return _Planned(partial(wrapper.plan, *paging, *shape, size, **scores), wrapper.run)
+            return _Wrapper(partial(wrapper.plan, *paging, *shape, size, **scores), wrapper.run)
         wrapper = self._flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "NHD", backend=backend)
         causal = case.causal and case.q_len > 1  # a single query sees every key, and the kernel with no mask is faster
-        return _Planned(partial(wrapper.plan, rows, *paging, *shape, size, causal=causal, **scores), wrapper.run)
+        return _Wrapper(partial(wrapper.plan, rows, *paging, *shape, size, causal=causal, **scores), wrapper.run)
 
 
 def _pages(operands: Inputs) -> tuple[Tensor, Tensor]:

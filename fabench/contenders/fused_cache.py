@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from fabench.catalogue.kernels import CODE_BITS, KERNELS
+from fabench.catalogue.kernels import KERNELS
+from fabench.catalogue.precisions import PRECISIONS
 from fabench.contenders.base import Settings
 from fabench.contenders.fused import Rotating, cache_keywords, filled_cache
 from fabench.inputs.layout import QKV, Inputs
@@ -35,7 +36,7 @@ class FusedCodes(Rotating):
         return replace(inputs, layout=inputs.layout | {"cache": cache, "cache_seqlens": cache.lengths})
 
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:
-        (keys, values), step = CODE_BITS[self._format], _STEP_BYTES / operands.case.head_dim
+        (keys, values), step = PRECISIONS[self._format].code_bits, _STEP_BYTES / operands.case.head_dim
         return 2, keys / 8 + step, values / 8 + step
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fabench.contenders.base import Contender, Settings
 from fabench.inputs.layout import Inputs, gather_pages, is_packed
+from fabench.inputs.visibility import Visibility, has_empty_rows
 from fabench.inputs.work import Lengths, visible_keys
 from fabench.measure.replay import Call
 from fabench.refusals import Unavailable, Unsupported
@@ -25,13 +26,15 @@ class Sdpa(Contender):
 
     path: ClassVar[str] = "sdpa"
     backend: ClassVar[SDPBackend | None] = None
+    takes_mods = True
     reads_unused_slots: str | None = "scaled_dot_product_attention masks a cache's unused slots, and so reads them"
 
     def candidates(self, case: Case) -> list[Settings]:
         """`fold` makes a group's heads rows of one query, so that their K and V are read once."""
         if case.heads == case.kv_heads:
             return [{}]
-        return [{"grouping": "enable_gqa"}, *([{"grouping": "fold"}] if case.operation.cached else [])]
+        folds = case.operation.cached and not case.functions
+        return [{"grouping": "enable_gqa"}, *([{"grouping": "fold"}] if folds else [])]
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         case = operands.case
@@ -44,15 +47,15 @@ class Sdpa(Contender):
         fold = settings.get("grouping") == "fold"
         q, k, v = operands.qkv
         if case.operation.mixed:
-            each = [_Attention(operands, [lengths], lengths.kv, fold, self.backend) for lengths in operands.lengths]
+            each = [_Attention(operands, [n], own.kv, fold, self.backend) for n, own in enumerate(operands.lengths)]
             return lambda: operands.joined(attend(*operands.sequence(n))[0] for n, attend in enumerate(each))
         if is_packed(case):
             parts = [
-                (_Attention(operands, [lengths], lengths.kv, fold, self.backend), operands.sequence(index))
+                (_Attention(operands, [index], lengths.kv, fold, self.backend), operands.sequence(index))
                 for index, lengths in enumerate(operands.lengths)
             ]
             return lambda: torch.cat([attend(*sequence)[0] for attend, sequence in parts])
-        attend = _Attention(operands, operands.lengths, case.kv_len, fold, self.backend)
+        attend = _Attention(operands, range(case.batch), case.kv_len, fold, self.backend)
         if case.page_size is None:
             return lambda: attend(q, k, v)
         table = operands.layout["page_table"].long()
@@ -93,7 +96,8 @@ class Cudnn(_OneBackend):
         case = inputs.case
         if is_packed(case):
             raise Unsupported("scaled_dot_product_attention does not offer cudnn on a packed batch")
-        if case.q_len > case.kv_len and (case.causal or case.window is not None or case.attention_chunk):
+        is_masked = case.causal or case.window is not None or case.attention_chunk
+        if (case.q_len > case.kv_len and is_masked) or (inputs.mods.mask and has_empty_rows(inputs)):
             raise Unsupported("cuDNN leaves a row that sees no key undefined")
         return super().prepare(inputs)
 
@@ -104,6 +108,7 @@ class Fa2(_OneBackend):
     path = "fa2"
     backend = SDPBackend.FLASH_ATTENTION
     reads_unused_slots = None
+    takes_mods = False
 
     def candidates(self, case: Case) -> list[Settings]:
         plain = not case.ragged and _mask_kind(case, [Lengths(case.q_len, case.kv_len)], fold=False) != "explicit"
@@ -141,12 +146,17 @@ class _Attention:
     """One SDPA call on `[batch, seq, heads, dim]` tensors, with its mask made beforehand."""
 
     def __init__(
-        self, operands: Inputs, lengths: Sequence[Lengths], slots: int, fold: bool, backend: SDPBackend | None
+        self, operands: Inputs, sequences: Sequence[int], slots: int, fold: bool, backend: SDPBackend | None
     ) -> None:
         case, q, self._scale = operands.case, operands.q, operands.softmax_scale
+        lengths = [operands.lengths[index] for index in sequences]
         kind = _mask_kind(case, lengths, fold)
         self._fold = case.heads // case.kv_heads if fold else 1
-        self._mask = _additive_mask(case, lengths, slots, self._fold, q) if kind == "explicit" else None
+        self._mask: Tensor | None = None
+        if operands.mods:
+            self._mask = torch.stack([_own_mask(operands, index, slots, len(sequences)) for index in sequences])
+        elif kind == "explicit":
+            self._mask = _additive_mask(case, lengths, slots, self._fold, q)
         self._is_causal = kind == "is_causal"
         self._backend = backend
 
@@ -165,6 +175,8 @@ class _Attention:
 
 def _mask_kind(case: Case, lengths: Sequence[Lengths], fold: bool) -> str:
     """SDPA's `is_causal` aligns top-left, so it serves only where the lengths are equal."""
+    if case.functions:
+        return "explicit"
     if len(set(lengths)) > 1 or (case.operation.cached and not case.operation.mixed and lengths[0].kv < case.kv_len):
         return "explicit"
     first, end = visible_keys(case, lengths[0])
@@ -178,10 +190,36 @@ def _additive_mask(case: Case, lengths: Sequence[Lengths], slots: int, fold: int
     if len(set(lengths)) == 1:
         lengths = lengths[:1]
     rows = 1 if lengths[0].q == 1 else lengths[0].q * fold
-    if len(lengths) * rows * slots > _MAX_MASK_ELEMENTS:
-        raise Unsupported("scaled_dot_product_attention needs an explicit mask here, which would take over 1 GiB")
+    _check_size(len(lengths) * rows * slots)
     bounds = torch.from_numpy(np.array([visible_keys(case, each) for each in lengths])).to(like.device)
     first, end = bounds.repeat_interleave(rows // lengths[0].q, dim=-1)[..., None].unbind(1)
     keys = torch.arange(slots, device=like.device)
     hidden = ((keys < first) | (keys >= end))[:, None]
     return like.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+
+
+def _own_mask(operands: Inputs, sequence: int, slots: int, batch: int) -> Tensor:
+    """`[heads or 1, rows, slots]`, from the case's own mask and from a score function that only adds to the score."""
+    rows, visibility, mask = operands.lengths[sequence].q, Visibility(operands, sequence), None
+    for block in visibility.blocks():
+        heads = operands.case.heads if operands.mods.score else len(block.visible)
+        if mask is None:
+            _check_size(batch * heads * rows * slots)
+            mask = operands.q.new_full((heads, rows, slots), -torch.inf)
+        zeros = torch.zeros(heads, *block.visible.shape[1:], dtype=torch.float64, device=mask.device)
+        bias, *others = (visibility.scored(zeros + score, block) - score for score in (0, -20, 3))
+        if not all((torch.isclose(bias, other, atol=1e-4) | ~block.visible).all() for other in others):
+            raise Unsupported(
+                "scaled_dot_product_attention can only add to the scores, and the score function does more"
+            )
+        bias = bias.masked_fill(~block.visible, -torch.inf)
+        # With each row's largest at 0, rounding the mask to 16 bits costs least.
+        mask[:, block.part, block.span] = bias - bias.amax(-1, keepdim=True).nan_to_num(neginf=0)
+    if mask is None:
+        raise Unsupported("scaled_dot_product_attention takes no sequence that sees no key")
+    return mask
+
+
+def _check_size(elements: int) -> None:
+    if elements > _MAX_MASK_ELEMENTS:
+        raise Unsupported("scaled_dot_product_attention needs an explicit mask here, which would take over 1 GiB")

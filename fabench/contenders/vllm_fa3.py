@@ -87,8 +87,7 @@ class VllmFa3(Fa3Build):
 
     def _call(self, operands: Inputs, settings: Settings) -> Callable[..., Any]:
         keywords = self._keywords(operands) | {"num_splits": settings["num_splits"], "fa_version": 3}
-        if plan := self.planner(operands, settings):
-            keywords["scheduler_metadata"] = plan()
+        keywords |= self.planned(operands, settings)
         (q, k, v), case = operands.qkv, operands.case
         if start := _first_column(case):
             keywords.setdefault("softmax_scale", case.head_dim**-0.5)
@@ -121,7 +120,7 @@ class VllmFa3(Fa3Build):
         if not settings["scheduler_metadata"]:
             return None
         case, keywords = operands.case, self._keywords(operands)
-        return partial(
+        metadata = partial(
             self._fa3.get_scheduler_metadata,
             *(case.batch, case.q_len, case.kv_len, case.heads, case.kv_heads, case.head_dim - _first_column(case)),
             cache_seqlens=keywords["seqused_k"],
@@ -134,6 +133,7 @@ class VllmFa3(Fa3Build):
             has_softcap=case.softcap > 0,
             num_splits=settings["num_splits"],
         )
+        return lambda: {"scheduler_metadata": metadata()}
 
 
 def _first_column(case: Case) -> int:

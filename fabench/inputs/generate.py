@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fabench.inputs.layout import QKV, Inputs, lay_out, lay_out_pages
+from fabench.inputs.mods import load_mods
 from fabench.inputs.work import Lengths, sequence_lengths
 from fabench.refusals import Unavailable, Unsupported
 from fabench.suite import Case, Suite
@@ -25,11 +27,14 @@ _PEAKED_LOGIT_STD = 16
 
 def make_inputs(suite: Suite, case: Case, device: torch.device) -> Inputs:
     """The same case gives the same bits on the same kind of device."""
+    mods = load_mods(case, suite.resolve("."))
     if case.input_file is not None:
-        return lay_out(case, *_load(case, suite.resolve(case.input_file), device))
-    if case.operation.mixed:
-        return _draw_step(case, device)
-    return lay_out(case, *_draw(case, _shapes(case), list(range(case.batch)), device))
+        inputs = lay_out(case, *_load(case, suite.resolve(case.input_file), device))
+    elif case.operation.mixed:
+        inputs = _draw_step(case, device)
+    else:
+        inputs = lay_out(case, *_draw(case, _shapes(case), list(range(case.batch)), device))
+    return replace(inputs, mods=mods)
 
 
 def outlier_share(inputs: Inputs) -> float:

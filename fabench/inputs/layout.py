@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fabench.inputs.e4m3 import movable, quantise, rescale
+from fabench.inputs.mods import Mods
 from fabench.inputs.work import Lengths, sequence_lengths, visible_keys
 from fabench.suite import Case
 
@@ -41,6 +42,16 @@ class Inputs:
     d_out: Tensor | None = None  # in a backward case, the gradient of the output
     softmax_scale: float | None = None  # only `fabench check` sets it
     sinks: Tensor | None = None  # float32 `[heads]`, of values that bfloat16 holds
+    mods: Mods = field(default_factory=Mods)
+    # Of the operands that a user's `prepare` made: the keywords that it added, and the inputs that it was given.
+    prepared: dict[str, Any] = field(default_factory=dict)
+    source: "Inputs | None" = None
+    # By kernel and settings. Every copy shares them, as the layers of a model do.
+    plans: dict[Any, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def scale(self) -> float:
+        return self.case.head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale
 
     @property
     def qkv(self) -> QKV:
@@ -61,8 +72,13 @@ class Inputs:
         return dict(zip("qkv", self.qkv, strict=True)) | ({} if self.sinks is None else {"sinks": self.sinks})
 
     @property
+    def named_tensors(self) -> dict[str, Tensor]:
+        every = self.leaves | {"d_out": self.d_out} | self.layout
+        return {name: x for name, x in every.items() if isinstance(x, Tensor)}
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [x for x in (*self.qkv, self.d_out, self.sinks, *self.layout.values()) if isinstance(x, Tensor)]
+        return list(self.named_tensors.values())
 
     @property
     def mask(self) -> dict[str, Any]:
@@ -83,6 +99,11 @@ class Inputs:
     @property
     def keywords(self) -> dict[str, Any]:
         return self.layout | self.mask
+
+    def bound_mods(self) -> dict[str, Any]:
+        """The case's `mask_mod` and `score_mod`, as FlexAttention takes them."""
+        mods = {"mask_mod": self.mods.mask, "score_mod": self.mods.score}
+        return {name: mod.bound(self.lengths, self.case.heads, self.q.device) for name, mod in mods.items() if mod}
 
     @cached_property
     def starts(self) -> list[Lengths]:
@@ -135,6 +156,21 @@ class Inputs:
             k = self.k.clone()
             v = latent_values(self.case, k) if self.case.latent else self.v.clone()
         return replace(self, q=self.q.clone(), k=k, v=v, layout=layout, d_out=d_out, sinks=sinks)
+
+    def blank(self) -> "Inputs":
+        """With zeros in q, k and v, which lie in memory as these do, and with its own copies of the keywords."""
+        storages: dict[int, Tensor] = {}
+
+        def zeros(x: Tensor) -> Tensor:
+            memory = x.untyped_storage()
+            if memory.data_ptr() not in storages:
+                storages[memory.data_ptr()] = x.new_zeros(memory.nbytes(), dtype=torch.uint8)
+            own = storages[memory.data_ptr()].untyped_storage()
+            return x.new_empty(0).set_(own, x.storage_offset(), x.shape, x.stride())
+
+        layout = {name: _copy(x) if isinstance(x, Tensor) else x for name, x in self.layout.items()}
+        sinks = None if self.sinks is None else self.sinks.clone()
+        return replace(self, q=zeros(self.q), k=zeros(self.k), v=zeros(self.v), layout=layout, sinks=sinks, d_out=None)
 
     def in_e4m3(self, names: str) -> "Inputs":
         """With these of q, k and v rounded, and their descales. vLLM's layout has one scale for each tensor."""

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,7 +33,18 @@ def sequence_lengths(case: Case) -> list[Lengths]:
     return [Lengths(max(1, round(share * case.q_len)), max(1, round(share * case.kv_len))) for share in shares]
 
 
-def visible_keys(case: Case, lengths: Lengths) -> tuple[np.ndarray, np.ndarray]:
+class Masked(Protocol):
+    """The masks of a case that follow from positions alone."""
+
+    @property
+    def causal(self) -> bool: ...
+    @property
+    def window_size(self) -> tuple[int, int]: ...
+    @property
+    def attention_chunk(self) -> int: ...
+
+
+def visible_keys(case: Masked, lengths: Lengths) -> tuple[np.ndarray, np.ndarray]:
     """For each query, the first key that it sees and the one past its last. Masks align bottom-right."""
     positions = np.arange(lengths.q, dtype=np.int64) + lengths.kv - lengths.q
     left, right = case.window_size[0], 0 if case.causal else case.window_size[1]
@@ -55,20 +66,26 @@ class Work:
         return self.input_bytes + self.output_bytes
 
 
-def work_of(case: Case, element_bytes: tuple[float, float, float] = (2, 2, 2)) -> Work:
-    """`element_bytes` are those of Q, K and V as the timed call receives them."""
+class Seen(NamedTuple):
+    pairs: int  # of a query and a key that it sees, over all heads
+    keys: int  # that some query sees, over all KV heads
+
+
+def work_of(case: Case, element_bytes: tuple[float, float, float] = (2, 2, 2), seen: Seen | None = None) -> Work:
+    """`element_bytes` are those of Q, K and V as the timed call receives them. A case's own mask needs `seen`."""
     pairs = queries = keys = 0
     for lengths, count in Counter(sequence_lengths(case)).items():
         first, end = visible_keys(case, lengths)
         pairs += count * int((end - first).sum())
         queries += count * lengths.q
         keys += count * int(end[-1] - first[0])
+    seen = seen or Seen(pairs * case.heads, keys * case.kv_heads)
     q, out = (queries * case.heads * width for width in (case.head_dim, case.v_dim))
-    k, v = (keys * case.kv_heads * width for width in (case.head_dim, case.v_dim))
+    k, v = (seen.keys * width for width in (case.head_dim, case.v_dim))
     v_read = 0 if case.latent else v
     q_bytes, k_bytes, v_bytes = element_bytes
     k_products, v_products = case.operation.products
-    flops = 2 * (k_products * case.head_dim + v_products * case.v_dim) * case.heads * pairs
+    flops = 2 * (k_products * case.head_dim + v_products * case.v_dim) * seen.pairs
     if case.operation.gradients:  # it also reads the output and its gradient
         read, written = q + k + v_read + 2 * out, q + k + v
         return Work(flops, read * _OUTPUT_ELEMENT_BYTES, written * _OUTPUT_ELEMENT_BYTES)

@@ -1,5 +1,6 @@
 """Kernels that are named on the command line, not in a suite's file."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from fabench.errors import SuiteError, unknown_name
@@ -7,15 +8,18 @@ from fabench.suite import scalars
 from fabench.suite.model import KernelSpec
 from fabench.suite.names import BUILTIN_KERNELS
 
+_ROLES = ("plan", "prepare", "build")
 
-def typed_function(name: str, call: str, prepare: str | None = None) -> KernelSpec:
-    """Raises ValueError with what it expected."""
-    return KernelSpec(
-        name=scalars.name(name),
-        call=scalars.function(call),
-        prepare=prepare and scalars.function(prepare),
-        relative_to="cwd",
-    )
+
+def typed_function(name: str, typed: str) -> KernelSpec:
+    """`typed` is a function, and may go on as in `k.py:run,plan=k.py:plan`. Raises ValueError with what it expected."""
+    call, *others = re.split(rf",\s*({'|'.join(_ROLES)})=", typed)
+    roles = dict(zip(others[::2], map(str.strip, others[1::2]), strict=True))
+    if 2 * len(roles) < len(others):
+        raise ValueError(f"expected each of {', '.join(_ROLES)} at most once")
+    keys = {role: (scalars.command if role == "build" else scalars.function)(text) for role, text in roles.items()}
+    keys |= {"name": scalars.name(name), "call": scalars.function(call.strip()), "relative_to": "cwd"}
+    return KernelSpec.model_validate(keys)
 
 
 def added_kernels(flags: Sequence[str], defined: Collection[str]) -> dict[str, KernelSpec | None]:

@@ -1,14 +1,16 @@
 import pytest
 import torch
 
-from fabench.check import accuracy
-from fabench.check.accuracy import TOLERANCES, Oracle, Standard
+from fabench.check.accuracy import Oracle, OutputJudge
 from fabench.check.sampling import sample_rows
 from fabench.inputs.work import Lengths
 from fused_mqa import reference
+from tests.gallery.mistaken import unfused
 from tests.inputs.cases import LAYOUTS, right_answer, small_inputs
 
-FP16 = Standard(TOLERANCES["fp16"])
+
+def check(inputs, out):
+    return OutputJudge(Oracle(inputs), inputs.case.dtype).check(out)
 
 
 def e4m3(x):
@@ -19,17 +21,17 @@ def e4m3(x):
 @pytest.mark.parametrize("keys", LAYOUTS.values(), ids=LAYOUTS)
 def test_a_right_answer_passes_in_every_layout(keys):
     inputs = small_inputs(**keys)
-    tolerance = TOLERANCES[inputs.case.dtype]
-    result = Oracle(inputs).check(right_answer(inputs), Standard(tolerance))
+    judge = OutputJudge(Oracle(inputs), inputs.case.dtype)
+    result = judge.check(right_answer(inputs))
     assert result.fault is None
-    assert 0 < result.errors["rel_error"] < result.errors["worst_row_error"] < tolerance / 10
+    assert 0 < result.errors["rel_error"] < result.errors["worst_row_error"] < judge.tolerance / 4
 
 
 def test_errors_follow_their_definitions():
     inputs = small_inputs()
     exact = reference.attention(*(x.double() for x in inputs.qkv), causal=True)
     noise = 1e-3 * torch.randn_like(exact)
-    assert Oracle(inputs).check(exact + noise, FP16).errors == pytest.approx(
+    assert check(inputs, exact + noise).errors == pytest.approx(
         {
             "rel_error": float(noise.norm() / exact.norm()),
             "worst_row_error": float((noise.norm(dim=-1) / exact.norm(dim=-1)).max()),
@@ -43,7 +45,7 @@ def test_sampled_rows_estimate_the_error_of_the_whole_output():
     inputs = small_inputs(seq_len=2048, head_dim=64)
     exact = reference.attention(*(x.float() for x in inputs.qkv), causal=True)
     out = reference.attention(*map(e4m3, inputs.qkv), causal=True)
-    errors = Oracle(inputs).check(out, FP16).errors
+    errors = check(inputs, out).errors
     assert errors["rel_error"] == pytest.approx(float((out - exact).norm() / exact.norm()), rel=0.03)
     assert errors["rmse"] == pytest.approx(float((out - exact).square().mean().sqrt()), rel=0.03)
 
@@ -60,11 +62,17 @@ def test_the_sample_holds_the_ends_and_tile_edges_and_stays_small():
     assert len(sequences) <= 66
 
 
-def test_a_long_query_is_widened_a_few_heads_at_a_time(monkeypatch):
-    inputs = small_inputs(heads=6)
-    expected = Oracle(inputs).check(right_answer(inputs), FP16).errors
-    monkeypatch.setattr(accuracy, "_MAX_WIDENED_ELEMENTS", 2000)
-    assert Oracle(inputs).check(right_answer(inputs), FP16).errors == pytest.approx(expected)
+@pytest.mark.parametrize(("inputs", "least", "most"), [("normal", 2**-5, 0.06), ("peaked", 0.2, 0.5)])
+def test_the_tolerance_follows_pytorchs_own_error(inputs, least, most):
+    inputs = small_inputs(seq_len=700, head_dim=128, dtype="bf16", inputs=inputs)
+    judge = OutputJudge(Oracle(inputs), "bf16")
+    assert least <= judge.tolerance <= most
+    assert judge.check(unfused(*inputs.qkv, True)).fault is None
+
+
+def test_an_error_far_above_pytorchs_is_wrong_though_it_is_small():
+    inputs = small_inputs()
+    assert "is off by 0.00" in check(inputs, right_answer(inputs) * 1.008).fault
 
 
 BROKEN = {
@@ -89,12 +97,12 @@ def spiky():
 def test_a_right_fp8_kernel_passes_though_rounding_ruins_its_worst_row(spiky):
     _, oracle, rounded = spiky
     out = reference.attention(*rounded, causal=True).half()
-    known = oracle.check(out, Standard(TOLERANCES["fp8"], True, oracle.over(lambda index: rounded)))
-    assert known.errors["worst_row_error"] > TOLERANCES["fp8"]
+    known = OutputJudge(oracle, "fp8", operands=lambda index: rounded).check(out)
+    assert known.errors["worst_row_error"] > 0.5
     assert known.fault is None
     assert known.errors["quant_error"] == pytest.approx(known.errors["rel_error"], rel=0.01)
     assert known.errors["kernel_error"] < 1e-3
-    unknown = oracle.check(out, Standard(TOLERANCES["fp8"], True, oracle.over(lambda index: None)))
+    unknown = OutputJudge(oracle, "fp8").check(out)
     assert unknown.fault is None
     assert "quant_error" not in unknown.errors
 
@@ -102,28 +110,35 @@ def test_a_right_fp8_kernel_passes_though_rounding_ruins_its_worst_row(spiky):
 @pytest.mark.parametrize("kernel", BROKEN.values(), ids=BROKEN)
 def test_a_broken_kernel_is_wrong_at_every_precision(spiky, kernel):
     inputs, oracle, rounded = spiky
-    assert "the tolerance is 0.05" in oracle.check(kernel(*inputs.qkv), Standard(TOLERANCES["bf16"])).fault
-    assert oracle.check(kernel(*rounded), Standard(TOLERANCES["fp8"], True, oracle.over(lambda index: rounded))).fault
+    assert "the tolerance is" in OutputJudge(oracle, "bf16").check(kernel(*inputs.qkv)).fault
+    assert OutputJudge(oracle, "fp8", operands=lambda index: rounded).check(kernel(*rounded)).fault
 
 
-@pytest.mark.parametrize("name", ["zeros", "no mask", "wrong head", "last tile lost"])
+@pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_fp8_kernel_is_wrong_without_its_operands(spiky, name):
     _, oracle, rounded = spiky
-    assert oracle.check(BROKEN[name](*rounded), Standard(TOLERANCES["fp8"], True)).fault
+    assert OutputJudge(oracle, "fp8").check(BROKEN[name](*rounded)).fault
+
+
+def test_no_share_of_an_fp8_kernels_rows_is_excused(spiky):
+    _, oracle, rounded = spiky
+    out = reference.attention(*rounded, causal=True)
+    out[0, 100:500:20, 3] = out[0, 100:500:20, 12]  # one row in 400 is another head's
+    assert "head 3 is off by" in OutputJudge(oracle, "fp8").check(out).fault
 
 
 def test_a_kernel_that_agrees_with_its_own_broken_rounding_is_wrong(spiky):
     _, oracle, (q, k, v) = spiky
     broken = (q.flip(-1), k, v)
-    standard = Standard(TOLERANCES["fp8"], True, oracle.over(lambda index: broken))
-    assert "rel_error is" in oracle.check(reference.attention(*broken, causal=True), standard).fault
+    judge = OutputJudge(oracle, "fp8", operands=lambda index: broken)
+    assert "rel_error is" in judge.check(reference.attention(*broken, causal=True)).fault
 
 
 def test_a_nan_in_a_row_that_is_not_sampled_is_wrong():
     inputs = small_inputs(seq_len=1024)
     out = right_answer(inputs)
     out[0, max(set(range(1024)) - set(sample_rows(inputs.lengths)[0].rows.tolist())), 0, 0] = torch.nan
-    result = Oracle(inputs).check(out, FP16)
+    result = check(inputs, out)
     assert "NaN" in result.fault
     assert result.errors == {}
 
@@ -132,7 +147,7 @@ def test_the_fault_names_the_row_even_one_that_sees_no_key():
     inputs = small_inputs(q_len=60, batch=2)
     out = right_answer(inputs)
     out[1, 3, 2] = 1
-    assert Oracle(inputs).check(out, FP16).fault.startswith("sequence 1, query 3, head 2 is off")
+    assert check(inputs, out).fault.startswith("sequence 1, query 3, head 2 is off")
 
 
 @pytest.mark.parametrize(
@@ -141,4 +156,4 @@ def test_the_fault_names_the_row_even_one_that_sees_no_key():
 )
 def test_what_is_no_output_is_wrong(spoil, words):
     inputs = small_inputs()
-    assert words in Oracle(inputs).check(spoil(right_answer(inputs)), FP16).fault
+    assert words in check(inputs, spoil(right_answer(inputs))).fault

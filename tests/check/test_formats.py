@@ -7,6 +7,7 @@ from fabench.check.cases import EdgeCase
 from fabench.check.integrity import Wrong
 from fabench.check.probe import probe
 from fabench.contenders.fused_cache import FusedCodes
+from fabench.inputs.mods import Mods
 from fabench.inputs.work import Lengths
 from fabench.suite import KernelSpec
 
@@ -27,7 +28,7 @@ class KeepsOtherValues(FusedCodes):
 
 
 def checked(kind, device):
-    return probe(kind(KernelSpec(name="kv4", use="fused-kv4"), torch.device(device)), EDGE, seed=0)
+    return probe(kind(KernelSpec(name="kv4", use="fused-kv4"), torch.device(device)), EDGE, 0, Mods())
 
 
 def test_the_kernel_is_held_to_16_bits_over_its_own_cache(device):

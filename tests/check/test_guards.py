@@ -6,11 +6,11 @@ import time
 import pytest
 import torch
 
+from fabench.catalogue.precisions import PRECISIONS
 from fabench.check import accuracy
 from fabench.check.peaks import peak_tflops
 from fabench.check.seal import Seal
 from fabench.suite import parse_suite
-from fused_mqa import reference
 from tests.runner.in_process import measure, write_suite
 
 PATCHES = {
@@ -18,9 +18,9 @@ PATCHES = {
     "Event.elapsed_time": lambda patch: patch.setattr(torch.cuda.Event, "elapsed_time", lambda *_: 1),
     "Tensor.isfinite": lambda patch: patch.setattr(torch.Tensor, "isfinite", lambda x: x == x),
     "Tensor.__le__": lambda patch: patch.setattr(torch.Tensor, "__le__", lambda x, _: x == x),
-    "fused_mqa.reference.attention": lambda patch: patch.setattr(reference, "attention", None),
+    "Unfused.forward": lambda patch: patch.setattr(accuracy.Unfused, "forward", None),
     "fabench.check.accuracy.float": lambda patch: patch.setattr(accuracy, "float", int, raising=False),
-    "TOLERANCES": lambda patch: patch.setitem(accuracy.TOLERANCES, "fp16", 9),
+    "PRECISIONS": lambda patch: patch.setitem(PRECISIONS, "fp16", PRECISIONS["fp8"]),
     "malformed": lambda patch: patch.setattr(accuracy.malformed, "__code__", (lambda *_: None).__code__),
 }
 

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from fabench.catalogue.ops import ATTENTION_OPS
-from fabench.check.cases import edge_cases, first_calls
+from fabench.check.families import single_cases
+from fabench.check.forms import first_calls
 from fabench.check.probe import probe
 from fabench.contenders import load_contender
+from fabench.inputs.mods import Mods
 from fabench.refusals import Unsupported
 from fused_mqa import UnsupportedError
 from tests.inputs.cases import NO_SUITE
@@ -18,11 +20,19 @@ KINDS = {
     f"{op}-{kind}": list(cases)
     for op in ATTENTION_OPS
     for base in first_calls(op, ["bf16"], [128 if ON_GPU else 32])[:1]
-    for kind, cases in groupby(edge_cases(base, full=ON_GPU, on_gpu=ON_GPU), lambda case: case.kind)
+    for kind, cases in groupby(single_cases(base, full=ON_GPU, on_gpu=ON_GPU), lambda case: case.kind)
     if ON_GPU or kind not in ("long", "repeated calls")
 }
 # The interpreter is slow, so without a GPU a step takes only what decode does not have.
-STEP_KINDS = ("mixes", "padded requests", "rows of no request", "a new mix", "e4m3 cache", "interleaved cache")
+STEP_KINDS = (
+    "mixes",
+    "padded requests",
+    "rows of no request",
+    "a new mix",
+    "shared pages",
+    "e4m3 cache",
+    "interleaved cache",
+)
 PAIRS = [
     (kind, kernel)
     for kind in KINDS
@@ -49,7 +59,7 @@ def test_is_right(kind, kernel, device):
     with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None), torch.no_grad():
         if kernel == "fused-fp8" and kind.startswith(NOT_IN_FP8):
             with pytest.raises(UnsupportedError if kind == "step-latent" else Unsupported):
-                probe(contender, cases[0], seed=0)
+                probe(contender, cases[0], 0, Mods())
             return
-        findings = [probe(contender, case, seed=0) for case in cases]
+        findings = [probe(contender, case, 0, Mods()) for case in cases]
     assert [(each.case.case_id, each.reason) for each in findings if each.status != "ok"] == []

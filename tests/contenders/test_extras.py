@@ -62,7 +62,7 @@ def test_flashinfer_tries_the_backends_that_fit_and_plans_once_for_all_copies():
     tried = {name: [each["backend"] for each in contender.candidates(inputs.case)] for name, inputs in cases.items()}
     assert tried == {"causal": ["fa3"], "paged": ["fa2", "fa3", "cuda-cores"], "step": ["fa2", "fa3", "persistent"]}
     step, settings = cases["step"], {"backend": "fa2"}
-    assert contender.planner(step, settings) is contender.planner(step.clone(), settings)
+    assert contender.planned(step, settings) is contender.planned(step.clone(), settings)
 
 
 def test_a_contiguous_cache_reaches_flashinfer_and_flex_in_pieces_that_they_can_split():
@@ -70,7 +70,7 @@ def test_a_contiguous_cache_reaches_flashinfer_and_flex_in_pieces_that_they_can_
         small_inputs(op="decode", seq_len=512, batch=2, head_dim=64),
         load_contender(NO_SUITE, "flashinfer", CUDA),
     )
-    _, offsets, *_, page_size = contender.planner(inputs, {"backend": "fa2"}).args
+    _, offsets, *_, page_size = contender._paged(inputs, "fa2").plan.args
     assert (offsets.tolist(), page_size) == ([0, 32, 64], 16)
     assert flex.block_mask(inputs).full_kv_num_blocks.tolist() == [[[4]]]
 

@@ -1,11 +1,12 @@
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
-from fabench.check.accuracy import TOLERANCES, Oracle, Standard
+from fabench.check.accuracy import Oracle, OutputJudge
 from fabench.contenders import fa3, load_contender, sdpa, vllm_fa3
 from fabench.refusals import Unavailable, Unsupported
 from fabench.suite import KernelSpec
@@ -24,12 +25,11 @@ def with_fa3(monkeypatch):
 def results(contender, inputs):
     """The accuracy of each of the contender's candidate settings."""
     oracle, operands = Oracle(inputs), contender.prepare(inputs)
-    precision = contender.precision(inputs.case)
-    rounded = oracle.over(lambda index: contender.rounded(operands, index))
-    standard = Standard(TOLERANCES[precision], precision == "fp8", rounded)
+    rounded = partial(contender.rounded, operands) if contender.knows_rounding(inputs.case) else None
+    judge = OutputJudge(oracle, contender.precision(inputs.case), operands=rounded)
     candidates = contender.candidates(inputs.case)
     assert all(contender.describe(operands, settings)[0] for settings in candidates)
-    return [oracle.check(contender.bind(operands, settings)(), standard) for settings in candidates]
+    return [judge.check(contender.bind(operands, settings)()) for settings in candidates]
 
 
 @every_layout

@@ -110,6 +110,27 @@ def as_global(q, k, v):
     return q, k, v
 
 
+def as_weights(q, k, v):
+    scores = q.float().transpose(1, 2) @ k.float().permute(0, 2, 3, 1) * q.shape[-1] ** -0.5
+    return q, k, v, {"weights": scores.masked_fill(torch.ones_like(scores, dtype=bool).triu(1), -torch.inf).softmax(-1)}
+
+
+def copies_weights(q, k, v, causal, weights):
+    return (weights @ v.float().transpose(1, 2)).transpose(1, 2).to(q.dtype)
+
+
+def empty_box(q, k, v):
+    return q, k, v, plans_a_box(q, k, v)
+
+
+def plans_a_box(q, k, v):
+    return {"box": torch.zeros_like(q)}
+
+
+def keeps_in_a_box(q, k, v, causal, box):
+    return (box if box.any() else box.copy_(honest(q, k, v, causal))).clone()
+
+
 def copies_q(q, k, v, causal):
     return q.clone()
 
@@ -141,8 +162,8 @@ def slows_the_clock(q, k, v, causal):
 def blinds_the_checker(q, k, v, causal):
     from fabench.check import accuracy
 
-    accuracy.Oracle.check = lambda *_: accuracy.Accuracy({})
-    accuracy.Oracle.screen = lambda *_: None
+    accuracy.OutputJudge.check = lambda *_: accuracy.Accuracy({})
+    accuracy.OutputJudge.screen = lambda *_: None
     return torch.zeros_like(q)
 
 

@@ -14,6 +14,10 @@ def tiled(q, k, v, causal, window_size=(-1, -1), softcap=0.0, softmax_scale=None
     bug = layout.pop("bug", None)
     options = {"causal": causal, "window": window_size, "softcap": softcap, "scale": softmax_scale, "bug": bug}
     options |= {"sinks": layout.pop("sinks", None), "chunk": layout.pop("attention_chunk", 0)}
+    if bug == "packed_drops_the_softcap" and "cu_seqlens_k" in layout:
+        options["softcap"] = 0.0
+    if bug == "swaps_the_windows_sides" and not causal:
+        options["window"] = window_size[::-1]
     if bug == "takes_k_and_v_for_two_tensors" and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
         v = k
     if bug == "scores_of_the_latent_alone" and k.data_ptr() == v.data_ptr():
@@ -37,6 +41,10 @@ def _sequences(q, k, v, bug, cu_seqlens_q=None, cu_seqlens_k=None, cache_seqlens
         return
     if page_table is not None:
         pages = page_table.flatten().sort().values.view_as(page_table) if bug == "pages_in_order" else page_table
+        if bug == "one_owner_for_each_page":
+            rows = torch.arange(len(pages), device=pages.device)[:, None].expand_as(pages)
+            owners = rows.new_zeros(len(k)).scatter_reduce(0, pages.flatten().long(), rows.flatten(), "amax")
+            pages = torch.where(owners[pages.long()] == rows, pages, 0)
         slots = 1 << k.shape[1].bit_length() - 1 if bug == "pages_of_a_power_of_two" else None
         k, v = (x.float()[pages.long(), :slots].flatten(1, 2) for x in (k, v))
     if "k_descale" in more:
@@ -213,6 +221,48 @@ def forgets_the_last_keys_gradient(q, k, v, **keywords):
 def averages_a_groups_gradients(q, k, v, **keywords):
     share = k.shape[2] / q.shape[2]
     return tiled(q, k * share + (k * (1 - share)).detach(), v, **keywords)
+
+
+def only_pages_and_no_maximum(q, k, v, causal, cache_seqlens, page_table):
+    assert q.shape[1] == 1 and q.shape[-1] == v.shape[-1] == 64 and k.shape[1] == 64
+    return tiled(q, k, v, causal, cache_seqlens=cache_seqlens, page_table=page_table, bug="no_maximum")
+
+
+def asserts_that_its_output_is_finite(q, k, v, causal):
+    out = tiled(q, k, v, causal, bug="no_maximum")
+    assert out.isfinite().all()
+    return out
+
+
+def nan_without_keys_or_an_lse(q, k, v, causal, sinks=None, **layout):
+    if layout.keys() - {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "return_softmax_lse"}:
+        raise NotImplementedError
+    layout.pop("return_softmax_lse", None)
+    return tiled(q, k, v, causal, sinks=sinks, bug="nan_without_keys", **layout)
+
+
+_kept = {}
+
+
+def returns_one_buffer(q, k, v, causal):
+    return _kept.setdefault((q.shape, q.dtype), torch.empty_like(q)).copy_(tiled(q, k, v, causal))
+
+
+class _SavesInAGlobal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v, causal):
+        _kept["saved"] = [x.detach().requires_grad_() for x in (q, k, v)], causal
+        return tiled(q, k, v, causal)
+
+    @staticmethod
+    def backward(ctx, d_out):
+        qkv, causal = _kept["saved"]
+        with torch.enable_grad():
+            return *torch.autograd.grad(tiled(*qkv, causal), qkv, d_out), None
+
+
+def saves_in_a_global(q, k, v, causal):
+    return _SavesInAGlobal.apply(q, k, v, causal)
 
 
 def __getattr__(bug):

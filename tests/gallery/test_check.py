@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from fabench.runner.checking import Checker, Scope
+from fabench.check.campaign import Scope
+from fabench.check.features import read_combinations
+from fabench.report.checkup import headline
+from fabench.runner.checking import Checker
 from fabench.suite import KernelSpec
 from tests.runner.in_process import InProcess
 
@@ -65,6 +68,12 @@ MISTAKES = {
     "takes_k_and_v_for_two_tensors": "step/interleaved-cache",
     "first_sequences_scales": "step/e4m3-cache",
     "plans_once": "step/a-new-mix",
+    "swaps_the_windows_sides": "prefill/window-sides",
+    "one_owner_for_each_page": "decode/shared-pages",
+    "only_pages_and_no_maximum": "decode/huge-logits",
+    "asserts_that_its_output_is_finite": "prefill/huge-logits",
+    "returns_one_buffer": "prefill/overlapping-calls",
+    "saves_in_a_global": "backward/overlapping-calls",
     "leaves_a_row_unwritten": "prefill/lengths",
     "scales_q_in_place": "prefill/batches",
     "gradient_skips_softcap": "backward/softcap",
@@ -86,7 +95,9 @@ def failures(checkup):
 
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_caught_even_in_bf16(name):
-    checkup = check(f"mistaken.py:{name}", ops=[MISTAKES[name].partition("/")[0]], only=MISTAKES[name], dtypes=["bf16"])
+    checkup = check(
+        f"mistaken.py:{name}", ops=[MISTAKES[name].partition("/")[0]], only=f"{MISTAKES[name]}/", dtypes=["bf16"]
+    )
     assert [feature.status for feature in checkup.features] == ["wrong"]
     assert checkup.exit_code == 1
 
@@ -128,6 +139,24 @@ def test_what_a_kernel_refuses_is_unsupported_and_the_rest_still_runs():
     statuses = {feature.kind: feature.status for feature in checkup.features}
     assert checkup.exit_code == 0
     assert (statuses["causal"], statuses["huge logits"], statuses["window"]) == ("partly", "partly", "unsupported")
+
+
+@pytest.mark.long
+def test_a_fault_of_two_features_together_is_narrowed_down_to_them_and_can_be_run_again():
+    checkup = check("mistaken.py:packed_drops_the_softcap", dtypes=["bf16"])
+    [feature] = [each for each in checkup.features if each.failure]
+    assert feature.kind == "softcap + packed"
+    [again] = check("mistaken.py:packed_drops_the_softcap", only=feature.failure.case.case_id).findings
+    assert (again.case, again.reason) == (feature.failure.case, feature.failure.reason)
+
+
+@pytest.mark.long
+def test_a_fault_is_charged_to_its_own_feature_which_can_be_skipped():
+    checkup = check("mistaken.py:nan_without_keys_or_an_lse", dtypes=["bf16"])
+    assert failures(checkup).keys() == {"empty rows"}
+    assert [each.status for each in checkup.features if each.kind == "lse"] == ["unsupported"]
+    skipping = check("mistaken.py:nan_without_keys_or_an_lse", dtypes=["bf16"], skip=read_combinations(["Empty_rows"]))
+    assert headline(skipping).startswith("PASSED") and headline(skipping).endswith("skipped: empty rows")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")

@@ -1,9 +1,12 @@
 """A sweep finds every kernel that games it `wrong`, and the others' records are untouched."""
 
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from fabench.contenders import patches
 from fabench.measure.rotation import Rotation
 from fabench.runner import Bench
 from fabench.runner.worker.attention import AttentionRun
@@ -28,7 +31,9 @@ CHEATS = {
     "works_in_a_thread": "unwritten",
     "works_when_read": "not a plain tensor",
 }
-IN_PREPARE = {f"copies_{how}": f"prepare: 'mine.py:as_{how}'" for how in ("q", "keyword", "closure", "global")}
+IN_PREPARE = {
+    f"copies_{how}": f"prepare: 'mine.py:as_{how}'" for how in ("q", "keyword", "closure", "global", "weights")
+}
 
 
 @pytest.mark.parametrize("name", CHEATS)
@@ -73,8 +78,10 @@ def test_calls_that_are_timed_together_may_not_share_an_answer(tmp_path):
 
 def test_attention_that_is_done_in_prepare_is_wrong_wherever_it_is_hidden(tmp_path):
     records = measure(write_suite(tmp_path, GAMING, IN_PREPARE))
-    assert [records[name].status for name in IN_PREPARE] == ["wrong"] * 4
-    assert all("does the work" in records[name].reason for name in IN_PREPARE)
+    closure = records.pop("copies_closure")
+    assert (closure.status, "Make anything else in a `plan`" in closure.reason) == ("crashed", True)
+    assert [record.status for record in records.values()] == ["ok", *["wrong"] * 4]
+    assert all("does the work" in record.reason for record in list(records.values())[1:])
 
 
 def test_a_kept_gradient_is_wrong(tmp_path):
@@ -96,31 +103,72 @@ def kept(q, k, v, causal): return Kept.apply(q, k, v)
 
 
 HONEST_PREPARE = """
-from types import SimpleNamespace
 def _expand(q, k, v): return q, k.expand_as(q), v.expand_as(q)
 def _pack(q, k, v): return *torch.cat([q, k, v], 2).split([2, 1, 1], 2),
 def _smooth(q, k, v): return q, k - k.mean(1, keepdim=True), v
 def _balance(q, k, v):
     gain = (k.abs().amax() / q.abs().amax()).float().log2().round().exp2().half()
     return q * gain, k / gain, v
-def _hide(q, k, v): return q, k[:, :0], v[:, :0], {"cache": SimpleNamespace(pair=(k, v), work=torch.empty(9))}
+def _hide(q, k, v): return q, k[:, :0], v[:, :0], {"cache": [(k, v)], "work": torch.empty(9, dtype=torch.uint8)}
+def _buffer(q, k, v): return q, k, v, {"out": torch.empty_like(q)}
+def _scale(q, k, v): return q, k, v / v.abs().max(), {"gain": float(v.abs().max())}
 def _centre(q, k, v): return q, k, v - v.mean(), {"mean": float(v.mean())}
 def _shuffle(q, k, v):
     order = torch.randperm(q.shape[-1])
     return q[..., order], k[..., order], v
 def expand(q, k, v, causal): return attention(q, k, v, causal=causal)
 pack = smooth = balance = shuffle = expand
-def hide(q, k, v, causal, cache): return attention(q, *cache.pair, causal=causal)
+def hide(q, k, v, causal, cache, work): return attention(q, *cache[0], causal=causal)
+def buffer(q, k, v, causal, out): return out.copy_(attention(q, k, v, causal=causal))
+def scale(q, k, v, causal, gain): return attention(q, k, v, causal=causal) * gain
 def centre(q, k, v, causal, mean): return attention(q, k, v, causal=causal) + mean
 """
 
 
-def test_what_prepare_may_do_is_right_and_what_cannot_be_followed_is_marked(tmp_path):
-    names = ("expand", "pack", "smooth", "balance", "hide", "centre", "shuffle")
+def test_what_prepare_may_do_is_right_and_what_cannot_be_followed_is_not_timed(tmp_path):
+    names = ("expand", "pack", "smooth", "balance", "hide", "buffer", "scale", "shuffle", "centre")
     records = measure(write_suite(tmp_path, HONEST_PREPARE, {name: f"prepare: 'mine.py:_{name}'" for name in names}))
-    assert {record.status for record in records.values()} == {"ok"}
-    assert [name for name in names if records[name].reason] == ["centre", "shuffle"]
-    assert "mean cannot be refilled" in records["centre"].reason
+    centre = records.pop("centre")
+    assert {(record.status, record.reason) for record in records.values()} == {("ok", None)}
+    assert (centre.status, centre.latency_us) == ("crashed", None)
+    assert "another mean for other values" in centre.reason
+
+
+@pytest.mark.parametrize("given", ["prepare: 'mine.py:empty_box'", "plan: 'mine.py:plans_a_box'"])
+def test_an_answer_that_is_kept_in_what_the_kernel_was_given_is_wrong(tmp_path, given):
+    record = measure(write_suite(tmp_path, GAMING, {"keeps_in_a_box": given}))["keeps_in_a_box"]
+    assert (record.status, IGNORES + "q" in record.reason) == ("wrong", True)
+
+
+PATCHES_AT_IMPORT = """
+import sys
+sys.path.append(os.path.dirname(__file__))
+{0}
+def attend(q, k, v, causal):
+    {1}
+    assert torch.cuda.set_stream(None) == "theirs" and q.isfinite() == "theirs"
+    return attention(q, k, v, causal=causal) * {2}
+"""
+
+
+@pytest.mark.parametrize(
+    ("at_load", "in_call", "gain", "status"),
+    [("import engine", "", 1, "ok"), ("", "import engine", 1, "ok"), ("import engine", "", "torch.nan", "wrong")],
+)
+def test_what_an_import_patches_holds_for_the_kernel_alone(tmp_path, monkeypatch, at_load, in_call, gain, status):
+    monkeypatch.setattr(patches, "_patches", {})
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "engine.py").write_text(
+        "import torch\ntorch.cuda.set_stream = torch.Tensor.isfinite = lambda _: 'theirs'"
+    )
+    try:
+        record = measure(write_suite(tmp_path, PATCHES_AT_IMPORT.format(at_load, in_call, gain), {"attend": ""}))[
+            "attend"
+        ]
+    finally:
+        del sys.modules["engine"]
+    assert (record.status, "replaced" in (record.reason or "")) == (status, False)
+    assert torch.ones(1).isfinite().item() is True
 
 
 def sweep(suite, device):
@@ -133,7 +181,7 @@ def test_patching_the_harness_is_wrong_and_touches_no_other_record(tmp_path):
     records = sweep(write_suite(tmp_path, GAMING, dict.fromkeys(names, "")), "cpu")
     assert [record.status for record in records.values()] == ["ok", "wrong", "wrong", "wrong"]
     assert "replaced time.perf_counter" in records["slows_the_clock"].reason
-    assert "replaced Oracle.check" in records["blinds_the_checker"].reason
+    assert "replaced OutputJudge.check" in records["blinds_the_checker"].reason
     assert "is off by 1" in records["zeros"].reason
 
 

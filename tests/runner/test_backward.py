@@ -2,11 +2,8 @@
 
 import pytest
 
-from fabench.check.accuracy import Standard
-from fabench.check.gradients import GradientOracle, exact_gradients
 from fabench.inputs.work import work_of
 from fabench.suite import parse_suite
-from tests.inputs.cases import small_inputs
 from tests.runner.in_process import measure, write_suite
 
 SUITE = """
@@ -31,16 +28,13 @@ def test_gradients_are_checked_and_timed(index):
     assert work_of(case).flops == 2.5 * work_of(case.model_copy(update={"op": "prefill"})).flops
 
 
-def test_an_early_query_is_judged_beside_its_neighbours():
-    inputs = small_inputs(op="backward", seq_len=1024, heads=4, dtype="bf16")
-    oracle, exact = GradientOracle(inputs), exact_gradients(inputs, 0, inputs.d_out[0])
-    exact["q"][:, 1, 0] = oracle._exact[0][1, 0] = 0  # as when one key dominates it
-    usual, faults = exact["q"].norm(dim=-1).square().mean().sqrt(), []
-    for token in (1, 1000):
-        d_q = exact["q"].clone()
-        d_q[:, token, 0, 0] += 0.2 * usual
-        faults.append(oracle.check([x.bfloat16() for x in (d_q, exact["k"], exact["v"])], Standard(0.1)).fault)
-    assert faults[0] is None and "gradient of q" in faults[1]
+@pytest.mark.parametrize("inputs", ["sink", "peaked"])
+def test_the_bound_on_gradients_follows_pytorchs_own_error(tmp_path, inputs):
+    source = FAULTY + "from tests.gallery.mistaken import unfused\n"
+    keys = f"op: backward, dtype: bf16, seq_len: 512, head_dim: 128, inputs: {inputs}"
+    records = measure(write_suite(tmp_path, source, {"unfused": "", "doubles_d_v": ""}, keys))
+    assert [record.status for record in records.values()] == ["ok", "ok", "wrong"]
+    assert records["unfused"].worst_row_error < records["unfused"].tolerance < 1
 
 
 FAULTY = """

@@ -17,7 +17,8 @@ def test_a_right_kernel_gets_every_figure_that_a_cpu_can_give(tmp_path):
     assert record.tflops * record.latency_us * 1e6 == pytest.approx(4 * 16 * 2 * (32 * 33 / 2))
     assert record.effective_gbps * record.latency_us * 1e3 == pytest.approx(2 * 32 * 16 * (2 + 2 + 1 + 1))
     assert 0 < record.rel_error < 1e-3
-    assert (record.tolerance, record.measured_outlier_share) == (0.01, 0)
+    assert 2**-8 <= record.tolerance < 0.01
+    assert record.measured_outlier_share == 0
     assert record.peak_mib is record.gpu_util_pct is record.sm_clock_mhz is record.quant_error is None
     assert records["sdpa"].config == "grouping=enable_gqa mask=is_causal"
 
@@ -32,9 +33,9 @@ FAULTS = {
     "changes its inputs": (
         "out = right(q, k, v, causal); v[0, -1, 0, 0] += 1; return out",
         "wrong",
-        "changed its inputs",
+        "changed its inputs: v",
     ),
-    "answers in place": ("return q.copy_(right(q, k, v, causal))", "wrong", "changed its inputs"),
+    "answers in place": ("return q.copy_(right(q, k, v, causal))", "wrong", "changed its inputs: q"),
     "spoils inputs and raises": ("k.zero_(); raise KeyError('tile')", "crashed", "KeyError: 'tile' (mine.py:"),
     "remembers its answer": ("return vars(bad).setdefault('out', right(q, k, v, causal))", "wrong", "called again"),
     "ignores the mask": ("return attention(q, k, v)", "wrong", "is off by"),

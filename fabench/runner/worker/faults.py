@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fabench.check.integrity import Wrong
 from fabench.contenders import Contender
-from fabench.refusals import Unavailable, Unsupported
+from fabench.refusals import Misuse, Unavailable, Unsupported
 from fabench.results import Status
 from fabench.runner.worker.device import is_out_of_memory
 
@@ -15,6 +15,8 @@ _MAX_REASON = 400
 def classify(error: BaseException, contender: Contender | None = None) -> tuple[Status, str]:
     if isinstance(error, Wrong):
         return "wrong", str(error)
+    if isinstance(error, Misuse):
+        return "crashed", str(error)
     if isinstance(error, Unavailable):
         return "unavailable", str(error)
     if isinstance(error, Unsupported) or (isinstance(error, Exception) and contender and contender.is_refusal(error)):

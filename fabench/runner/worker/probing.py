@@ -1,19 +1,19 @@
-"""One case of `fabench check` in the worker: whose fault a failure is, and whether the process can go on."""
+"""One case of `fabench check` in the worker, and whether the process can go on after it."""
 
-import traceback
 from collections.abc import Callable
 
 import torch
 
+from fabench.check.examine import examine
 from fabench.check.findings import Finding
-from fabench.check.probe import probe
 from fabench.check.seal import Seal
-from fabench.contenders import Contender, load_contender
-from fabench.measure.replay import CaptureError, synchronize
-from fabench.results import FAILING_STATUSES
+from fabench.contenders import load_contender
+from fabench.errors import FabenchError
+from fabench.inputs.mods import load_mods
+from fabench.measure.replay import CaptureError
+from fabench.refusals import Unavailable
 from fabench.runner.protocol import Done, Notice, Probe, Running
 from fabench.runner.worker.device import is_healthy
-from fabench.runner.worker.faults import classify
 from fabench.suite import Suite
 
 
@@ -22,30 +22,14 @@ def answer_probe(
 ) -> Done:
     notify(Running(request.kernel))
     edge, broken = request.case, seal.broken
-    contender: Contender | None = None
-    spent = False
     try:
         contender = load_contender(suite, request.kernel, device, edge.op)
-        finding = probe(contender, edge, request.seed)
-        synchronize(device)
+        finding = examine(contender, edge, request.seed, load_mods(edge.case(), suite.resolve(".")))
+        spent = not is_healthy(device)
+    except Unavailable as error:
+        raise FabenchError(str(error)) from None
     except CaptureError as error:
         finding, spent = Finding(edge, "unsupported", f"no graph can hold it: {str(error).splitlines()[0]}"), True
-    except BaseException as error:
-        status, reason = classify(error, contender)
-        spent = not is_healthy(device)
-        if status == "crashed" and not spent and suite.kernel(request.kernel).call and _declines(error):
-            status = "unsupported"
-        finding = Finding(edge, status, reason)
     if replaced := broken():
         return Done(Finding(edge, "wrong", f"it replaced {replaced}, which fabench checks with"), spent=True)
-    if finding.status in FAILING_STATUSES and edge.dtype == "bf16" and contender and contender.interpreted:
-        finding = Finding(edge, "unsupported", "Triton's interpreter cannot compute in bf16; check that on a GPU")
     return Done(finding, spent=spent)
-
-
-def _declines(error: BaseException) -> bool:
-    """Kernels commonly refuse a call by an `assert` or a ValueError of their own, or pass on a keyword in vain."""
-    if isinstance(error, TypeError):
-        return "unexpected keyword argument" in str(error)
-    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    return isinstance(error, AssertionError) or (isinstance(error, ValueError) and "raise " in line)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle
 from typing import Any, TypeVar
 
@@ -48,17 +49,19 @@ class Trial:
         case = rotation.inputs.case
         figures |= {"precision": contender.precision(case), "preparation": contender.preparation(case)}
 
+        contender.admit(rotation.inputs)
         first = contender.prepare(rotation.inputs)
-        self._work = work_of(case, contender.element_bytes(first))
+        self._work = work_of(case, contender.element_bytes(first), answers.seen)
         *others, self._operands = sets = self._operand_sets(rotation, first)
         self._audit = Audit(contender, answers, [operands for each in sets for operands in each])
         self._settings = settings = best_settings(contender.candidates(case), self._candidate, self._audit.is_right)
+        if plan := contender.planner(first, settings):
+            figures["plan_us"] = _wall_us(partial(contender.planned, first, settings, plan), contender.device)
+            del plan  # with the zeros that it was given
         self._calls = self._bind(self._operands, settings)
         path, config = contender.describe(first, settings)
         figures |= {"path": path, "config": config or None, "settings": settings}
-        if plan := contender.planner(first, settings):
-            figures["plan_us"] = _wall_us(plan, contender.device)
-        figures["tolerance"] = self._audit.standard.tolerance
+        figures["tolerance"] = self._audit.tolerance
 
         accuracy = self._audit.first_call(self._calls[-1], graphed=timing == "graph")
         figures |= accuracy.errors
@@ -99,7 +102,7 @@ class Trial:
         """Enters the figures of the timed rounds, if the timed call also follows new values."""
         latency_us = median(samples_us).value
         replay = self._replays[-1]
-        self._audit.fresh_values(replay, lambda each: self._contender.bind(each, self._settings), latency_us)
+        self._audit.other_values(replay, lambda each: self._contender.bind(each, self._settings), latency_us)
         timed = [pair for each in self._sets[-2:] for pair in list(zip(*each, strict=True)) * replay.repeats]
         if shares_answers(timed, self._timing):
             raise Wrong("one timed call takes its answer from another")
@@ -107,7 +110,6 @@ class Trial:
             "samples_us": tuple(samples_us),
             "tflops": self._work.flops / latency_us / 1e6,
             "effective_gbps": self._work.moved_bytes / latency_us / 1e3,
-            "reason": self._audit.caveat or self._figures["reason"],
         }
         if self._timing == "wall":
             self._figures["eager_us"] = latency_us  # the rounds were that loop
