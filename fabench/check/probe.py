@@ -1,5 +1,6 @@
 """Calls a kernel on one edge case, in the manner that the case asks for."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -156,7 +157,8 @@ class _Examination:
     def _captured(self) -> Call:
         """A failed capture spoils the process, so a call that is seen to wait for the GPU is not tried."""
         mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             self._own.call()
         except RuntimeError as error:
