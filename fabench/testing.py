@@ -87,6 +87,8 @@ def assert_right(
     checks that alone, in a form that the kernel accepts, and skips the test if there is none.
     """
     __tracebackhide__ = True
+    if case and (dtype or head_dim or full or only):
+        raise FabenchError("dtype, head_dim, full and only choose cases, so with a case they belong in cases()")
     scope = replace(_scope(op, dtype, head_dim, full, only, skip), seed=seed)
     on, name = _device(device), _name(function)
     roles = {role: each for role, each in (("call", function), ("plan", plan), ("prepare", prepare)) if each}

@@ -59,6 +59,24 @@ def test_a_keyword_that_the_kernel_requires_is_in_every_case():
     assert assert_right(scaled, only="huge-logits", device="cpu").statuses == {"ok": 8}
 
 
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("sinks must have dtype bfloat16", "unsupported"),
+        ("This build does not support it", "unsupported"),
+        ("index 9", "crashed"),
+    ],
+)
+def test_the_checks_of_an_extension_are_refusals(message, status):
+    def kernel(q, k, v, causal, sinks=None):
+        if sinks is not None:
+            raise RuntimeError(message)
+        return attention(q, k, v, causal=causal)
+
+    with pytest.raises(SkipTest if status == "unsupported" else AssertionError, match=message):
+        assert_right(kernel, case=cases(only="/sinks/")[0], device="cpu")
+
+
 def by_rows(q, k, v, causal):
     """Each row in float64 and by itself, which rounds to the same bits in any company."""
     if not causal or q.shape[1] > k.shape[1] or q.shape[1] > 300:

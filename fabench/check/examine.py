@@ -19,7 +19,7 @@ from fabench.runner.worker.faults import classify
 
 # How the checks of a C++ extension, and PyTorch's own attention, say that they do not cover a call.
 _REFUSALS = re.compile(
-    r"not support|only support|supports? only|unsupported|be a multiple of|be divisible by|no available kernel", re.I
+    r"not support|only support|supports? only|unsupported|(must|should) (be|have)|no available kernel", re.I
 )
 
 
