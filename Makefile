@@ -17,8 +17,9 @@ INSTALLED := $(VENV)/.installed-$(PLATFORM)
 NEWEST := $(VENV)/triton-newest
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 TRITON := $(shell grep '^triton==' constraints/gpu.txt)
+NEWEST_TRITON := $(shell sed -n 's/^triton==//p' constraints/newest.txt)
 
-.PHONY: sweep test test-long test-newest test-cluster test-models lint install schema
+.PHONY: sweep test test-long test-newest test-install test-cluster test-models lint install schema
 
 sweep: $(INSTALLED)
 	$(BIN)/fabench sweep $(SUITE) $(ARGS)
@@ -30,7 +31,11 @@ test-long: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -m long $(ARGS)
 
 test-newest: $(INSTALLED) $(NEWEST)/triton
-	PYTHONPATH=$(NEWEST) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -k "test_compiled or test_smoke" $(ARGS)
+	PYTHONPATH=$(abspath $(NEWEST)) FABENCH_TEST_TRITON=$(NEWEST_TRITON) OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest -n 2 -k "test_compiled or test_interpreter or test_smoke" $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install
 
 test-cluster: $(INSTALLED)
 	FABENCH_TEST_CLUSTER=1 $(BIN)/python -m pytest tests/runner/test_executors.py $(ARGS)

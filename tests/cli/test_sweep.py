@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import triton
 
 from fabench.results import read_run
 
@@ -33,6 +34,9 @@ def test_smoke_passes_and_writes_every_report(fabench_process, tmp_path):
     result = fabench_process("sweep", "smoke")
     assert result.returncode == 0, result.stdout + result.stderr
     (folder,) = tmp_path.glob("reports/smoke-*")
+    # `make test-newest` names the release that it has put on the path.
+    wanted = os.environ.get("FABENCH_TEST_TRITON", triton.__version__)
+    assert read_run(folder).environment.versions["triton"] == triton.__version__ == wanted
     with (folder / "results.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert {(row["op"], row["kernel"], row["status"]) for row in rows} == {

@@ -66,6 +66,32 @@ def _serialise_dataclasses(name: str, signature: Any, constants: dict[Any, Any],
 
 
 @functools.cache
+def mend_interpreter() -> None:
+    """Two faults of its own, at which it raises on kernels that compile."""
+    from triton.runtime import interpreter
+
+    # A comparison keeps its operands' type, so that of two scalars is spread over a block as integers: no mask in 3.9.
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_truth(builder: Any, block: Any, scalar: Any) -> Any:
+        is_truth = scalar.data.dtype == bool
+        return splat(builder, block, interpreter.TensorHandle(scalar.data, tl.int1) if is_truth else scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_truth
+    if RELEASE > (3, 6):
+        return
+
+    # A loop's bound is an array of one element, of which NumPy 2.4 no longer makes an integer.
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index
+
+
+@functools.cache
 def speed_up_interpreter() -> None:
     """Spares it two kinds of work that change no result, and take two thirds of its time."""
     if RELEASE > (3, 9):

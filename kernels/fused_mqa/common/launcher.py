@@ -16,6 +16,9 @@ from torch import Tensor
 
 from fused_mqa.common import compat, devices
 
+if devices.INTERPRETED:  # on import, so that it also serves the kernels that are checked against our reference
+    compat.mend_interpreter()
+
 
 class Kernel:
     """A function with its trailing constants and its options, and all the code that has been compiled for them."""

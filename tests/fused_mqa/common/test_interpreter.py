@@ -1,9 +1,10 @@
-"""What the library spares Triton's interpreter."""
+"""What the library spares Triton's interpreter, and mends in it."""
 
 from unittest import mock
 
 import pytest
 import torch
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -29,3 +30,16 @@ def test_a_launch_leaves_the_language_as_it_was():
     load = tl.load
     patches_in_a_call(64)
     assert tl.load is load
+
+
+@triton.jit
+def count_up(out, rows, chosen):
+    columns = tl.arange(0, 4)
+    for row in range(rows):
+        tl.store(out + 4 * row + columns, columns, (columns < 3) & (row + rows - rows == chosen))
+
+
+def test_any_kernel_may_loop_to_an_argument_and_mask_by_a_comparison_of_scalars():
+    out = torch.zeros(2, 4, dtype=torch.int32)
+    count_up[1,](out, 2, 1)
+    assert out.tolist() == [[0, 0, 0, 0], [0, 1, 2, 0]]
