@@ -8,11 +8,15 @@ from dataclasses import asdict, dataclass
 from fabench.ncu.launch import Launch, Report
 
 DURATION = "gpu__time_duration.sum"
+DRAM_BYTES = "dram__bytes.sum"
 DRAM_READ = "dram__bytes_read.sum"
 DRAM_WRITTEN = "dram__bytes_write.sum"
 L2_BYTES = "lts__t_bytes.sum"
 WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum"
 WAVEFRONTS_PCT = f"{WAVEFRONTS}.pct_of_peak_sustained_elapsed"
+# From SM100 on, in data centres, the tensor cores' reads have a counter of their own. On SM90 the above holds them.
+TENSOR_WAVEFRONTS = "l1tex__data_pipe_tc_wavefronts_mem_shared.sum"
+TENSOR_WAVEFRONTS_PCT = f"{TENSOR_WAVEFRONTS}.pct_of_peak_sustained_elapsed"
 CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
 TENSOR_PCT = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
 SHARED_PER_BLOCK = "launch__shared_mem_per_block_allocated"
@@ -29,14 +33,24 @@ BLOCK_LIMITS = {
 # Not asked for, since GPUs before Hopper lack it; the raw page lists it wherever it exists.
 BARRIER_LIMIT = "launch__occupancy_limit_barriers"
 
-# What a sweep collects. Only the first eight read counters, and so cost replay passes.
-METRICS = (
-    *(DURATION, DRAM_READ, DRAM_WRITTEN, L2_BYTES, WAVEFRONTS, WAVEFRONTS_PCT, CONFLICTS, TENSOR_PCT),
-    *(SHARED_PER_BLOCK, SHARED_PER_SM, GRID_SIZE, SM_COUNT, *BLOCK_LIMITS),
-)
+_COUNTS_TENSOR_READS_APART = ("10.", "11.")
+_SHARES_THE_HOSTS_MEMORY = ("8.7", "10.1", "11.0", "12.1")  # and so has no DRAM counters
 
 # The details page leaves out the SM's capacity, but names the compute capability, which fixes it.
-_SHARED_KIB_PER_SM = {7.0: 96, 7.5: 64, 8.0: 164, 8.6: 100, 8.7: 164, 8.9: 100, 9.0: 228, 10.0: 228}
+_SHARED_KIB_PER_SM = {
+    **{7.0: 96, 7.5: 64, 8.0: 164, 8.6: 100, 8.7: 164, 8.9: 100, 9.0: 228},
+    **{10.0: 228, 10.3: 228, 11.0: 228, 12.0: 100, 12.1: 100},
+}
+
+
+def metrics_of(capability: str) -> list[str]:
+    """What a sweep collects on a GPU of this compute capability."""
+    counters = [DURATION, L2_BYTES, WAVEFRONTS, WAVEFRONTS_PCT, CONFLICTS, TENSOR_PCT]  # these cost replay passes
+    if capability not in _SHARES_THE_HOSTS_MEMORY:
+        counters.append(DRAM_BYTES)
+    if capability.startswith(_COUNTS_TENSOR_READS_APART):
+        counters += [TENSOR_WAVEFRONTS, TENSOR_WAVEFRONTS_PCT]
+    return [*counters, SHARED_PER_BLOCK, SHARED_PER_SM, GRID_SIZE, SM_COUNT, *BLOCK_LIMITS]
 
 
 @dataclass(frozen=True)
@@ -64,13 +78,13 @@ def summarise(launches: Sequence[Launch]) -> Counters:
         return _ratio(total(lambda launch: _product(figure(launch), duration_ns(launch))), total(duration_ns))
 
     conflicts = total(lambda launch: launch.number(CONFLICTS))
-    wavefronts = total(lambda launch: launch.number(WAVEFRONTS))
+    wavefronts = total(lambda launch: _of_both_pipes(launch, WAVEFRONTS, TENSOR_WAVEFRONTS))
     return Counters(
         launches=len(launches),
         dram_bytes=total(_dram_bytes),
         l2_bytes=total(_l2_bytes),
         sram_pct=weighted(_sram_pct),
-        sram_bandwidth_pct=weighted(lambda launch: launch.number(WAVEFRONTS_PCT, WAVEFRONTS_PCT.replace("sum", "avg"))),
+        sram_bandwidth_pct=weighted(lambda launch: _of_both_pipes(launch, WAVEFRONTS_PCT, TENSOR_WAVEFRONTS_PCT)),
         bank_conflict_pct=_product(_ratio(conflicts, wavefronts), 100),
         tensor_pct=weighted(lambda launch: launch.number(TENSOR_PCT)),
     )
@@ -92,13 +106,20 @@ def to_json(report: Report) -> str:
     return json.dumps(objects, indent=2)
 
 
+def _of_both_pipes(launch: Launch, *names: str) -> float | None:
+    """Of loads and stores, and of the tensor cores where they count apart. Without theirs it would be far too low."""
+    own, tensor = (launch.number(name, name.replace("sum.pct", "avg.pct")) for name in names)
+    return own if tensor is None and not launch.capability.startswith(_COUNTS_TENSOR_READS_APART) else _sum(own, tensor)
+
+
 def _dram_bytes(launch: Launch) -> float | None:
     rate = launch.number("dram__bytes.sum.per_second", "Memory Throughput [byte/s]")
     if rate is None:
         rate = launch.number("Memory Throughput", unit="byte/s")
     return _first(
         _sum(launch.number(DRAM_READ), launch.number(DRAM_WRITTEN)),
-        launch.number("dram__bytes.sum"),
+        launch.number(DRAM_BYTES),
+        _sum(launch.number("dram__bytes_op_read.sum"), launch.number("dram__bytes_op_write.sum")),  # on SM120
         _ratio(_product(rate, duration_ns(launch)), 1e9),
     )
 

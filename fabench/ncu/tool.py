@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fabench.ncu.causes import NOT_FOUND, NcuError, diagnose
-from fabench.ncu.counters import METRICS
+from fabench.ncu.counters import metrics_of
 from fabench.ncu.launch import Launch, Report
 from fabench.ncu.parse import parse_report
 
@@ -67,6 +67,7 @@ def profile_ranges(
     timeout_s: float,
     env: Mapping[str, str] | None = None,
     flush_caches: bool = True,
+    capability: str = "9.0",
 ) -> RangeProfile:
     """Run a program under ncu, and profile the kernels that it launches inside these NVTX start/end ranges.
 
@@ -79,7 +80,7 @@ def profile_ranges(
         log, printed, report = (Path(scratch, name) for name in ("log.csv", "output.txt", "profile.ncu-rep"))
         arguments = [
             *(*_NO_CONFIG, "--clock-control", "none", "--cache-control", "all" if flush_caches else "none"),
-            *("--target-processes", "all", "--metrics", ",".join(METRICS), "--nvtx"),
+            *("--target-processes", "all", "--metrics", ",".join(metrics_of(capability)), "--nvtx"),
             *(word for name in ranges for word in ("--nvtx-include", name)),
             *(*_RAW_CSV, "--log-file", str(log), "--export", str(report), *command),
         ]

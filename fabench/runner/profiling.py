@@ -30,12 +30,12 @@ def profile_records(
         groups[record.case.l2, owner].append(ProfileJob(f"fabench_{number}", record))
     for (l2, _), jobs in sorted(groups.items()):
         while jobs:
-            profiles = _profile(Open(suite, device), jobs, flush_caches=l2 == "cold")
+            profiles = _profile(Open(suite, device), jobs, environment.capability or "", flush_caches=l2 == "cold")
             yield from profiles
             jobs = jobs[len(profiles) :]
 
 
-def _profile(opening: Open, jobs: list[ProfileJob], *, flush_caches: bool) -> list[Profile]:
+def _profile(opening: Open, jobs: list[ProfileJob], capability: str, *, flush_caches: bool) -> list[Profile]:
     """The profiles of the leading jobs, up to and including one that ended the process."""
     with tempfile.NamedTemporaryFile(prefix="fabench-jobs-") as plan:
         pickle.dump((opening, jobs), plan)
@@ -49,6 +49,7 @@ def _profile(opening: Open, jobs: list[ProfileJob], *, flush_caches: bool) -> li
                 env=worker_environment(),
                 timeout_s=_START_S + opening.suite.timeout_s * len(jobs),
                 flush_caches=flush_caches,
+                capability=capability,
             )
         except ncu.NcuError as error:
             return [_failed(job.record, str(error)) for job in jobs]

@@ -51,6 +51,35 @@ def test_the_details_page_gives_what_the_raw_page_does(launches):
         assert figures.dram_bytes == pytest.approx(summarise([launches[4]]).dram_bytes, rel=1e-2)
 
 
+# Of the counters that differ, those that `ncu --query-metrics --chips` lists in release 2026.1.
+DRAM, TENSOR_READS = "dram__bytes", "l1tex__data_pipe_tc_wavefronts_mem_shared"
+CHIPS = {"8.0": {DRAM}, "8.7": set(), "9.0": {DRAM}, "10.0": {DRAM, TENSOR_READS}, "10.3": {DRAM, TENSOR_READS}}
+CHIPS |= {"11.0": {TENSOR_READS}, "12.0": {DRAM}, "12.1": set()}
+
+
+@pytest.mark.parametrize("capability", CHIPS)
+def test_each_gpu_is_asked_for_the_counters_that_it_has(capability):
+    asked = {name.partition(".")[0] for name in counters.metrics_of(capability)}
+    assert {name for name in asked if name.startswith("dram") or "_tc_" in name} == CHIPS[capability]
+
+
+@pytest.mark.parametrize("capability", ["10.0", "10.3"])
+def test_the_tensor_cores_reads_of_shared_memory_count_where_they_have_their_own_counter(capability):
+    loads = {counters.WAVEFRONTS: 100, counters.WAVEFRONTS_PCT: 5.0, counters.CONFLICTS: 10}
+    tensor = {counters.TENSOR_WAVEFRONTS: 900, counters.TENSOR_WAVEFRONTS_PCT: 45.0}
+    figures = summarise([Launch("k", loads | tensor, capability=capability)])
+    assert (figures.sram_bandwidth_pct, figures.bank_conflict_pct) == (50, 1)
+    assert summarise([Launch("k", loads, capability=capability)]).sram_bandwidth_pct is None
+
+
+@pytest.mark.parametrize(("capability", "kib"), [("10.3", 228), ("12.0", 100)])
+def test_newer_gpus_have_their_capacity_and_their_bytes(capability, kib):
+    metrics = {counters.SHARED_PER_BLOCK: 50 * 1024, "launch__occupancy_limit_shared_mem": 1}
+    metrics |= {"dram__bytes_op_read.sum": 3, "dram__bytes_op_write.sum": 4}
+    figures = summarise([Launch("k", metrics, capability=capability)])
+    assert (figures.sram_pct, figures.dram_bytes) == (pytest.approx(100 * 50 / kib), 7)
+
+
 def test_one_launch_without_a_metric_empties_the_figure(launches):
     figures = summarise([launches[1], Launch("k", {counters.DURATION: 5})])
     assert (figures.dram_bytes, figures.sram_pct, figures.tensor_pct, figures.bank_conflict_pct) == (None,) * 4

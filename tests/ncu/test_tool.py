@@ -56,7 +56,7 @@ def fake_ncu(no_ncu, tmp_path):
 
 def test_launches_go_to_their_start_end_range(fake_ncu):
     folder = fake_ncu(table("case_1", "case_10", "case_1"))
-    profile = profile_ranges(["program", "a b"], ["case_1", "case_10"], timeout_s=30)
+    profile = profile_ranges(["program", "a b"], ["case_1", "case_10"], timeout_s=30, capability="10.3")
     kernels = {name: [launch.kernel for launch in launches] for name, launches in profile.launches.items()}
     assert kernels == {"case_1": ["k0", "k2"], "case_10": ["k1"]}
     assert profile.problem is None
@@ -64,7 +64,7 @@ def test_launches_go_to_their_start_end_range(fake_ncu):
     call = json.loads((folder / "call.json").read_text())
     words = " ".join(call["args"])
     assert "--clock-control none" in words
-    assert "--cache-control all" in words
+    assert "--cache-control all" in words and "l1tex__data_pipe_tc_wavefronts_mem_shared.sum," in words
     # A trailing slash would select push/pop ranges, which miss the kernels of other threads.
     assert "--nvtx-include case_1 --nvtx-include case_10 " in words
     assert call["args"][-2:] == ["program", "a b"]

@@ -28,7 +28,7 @@ def ncu_runs(monkeypatch):
     """Replaces ncu with one under which the kernel `dies` ends the process, and `raises` raises."""
     runs, launches = [], ncu.read_report(SAMPLE).launches[1:2]
 
-    def profile_ranges(command, ranges, *, env, timeout_s, flush_caches):
+    def profile_ranges(command, ranges, *, env, timeout_s, flush_caches, capability):
         with open(command[-1], "rb") as plan:
             _, jobs = pickle.load(plan)
             with pytest.raises(BlockingIOError):  # which is how the profiled process knows that the sweep lives
