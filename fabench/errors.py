@@ -10,7 +10,19 @@ class Exit(IntEnum):
     FAILED = 1
     COULD_NOT_RUN = 2
     BUG = 3
+    CANNOT_TELL = 4
     INTERRUPTED = 130
+    TERMINATED = 143
+
+
+def worst(*codes: Exit) -> Exit:
+    """A fault that was found says more than evidence that is missing."""
+    return min(codes, key=[Exit.FAILED, Exit.COULD_NOT_RUN, Exit.CANNOT_TELL, Exit.OK].index)
+
+
+def install_hint(extra: str) -> str:
+    """fabench is on no package index, where its name may one day be a stranger's."""
+    return f"`pip install '.[{extra}]'` in a clone of fabench"
 
 
 class FabenchError(Exception):

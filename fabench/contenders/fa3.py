@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fabench.contenders.base import Contender, Settings
+from fabench.errors import install_hint
 from fabench.inputs.layout import QKV, Inputs, is_packed
 from fabench.inputs.work import sequence_lengths, visible_keys
 from fabench.measure.replay import Call
@@ -22,7 +23,7 @@ from fabench.suite import Case, KernelSpec
 from fused_mqa.fallback import FA3_MODULES
 
 INSTALL = (
-    "Install it with `pip install 'fabench[fa3]'` (`'.[fa3]'` in a checkout), a third party's prebuilt wheel, "
+    f"Install it with {install_hint('fa3')}, a third party's prebuilt wheel, "
     "or build the hopper/ folder of github.com/Dao-AILab/flash-attention."
 )
 KNOBS = ("num_splits", "pack_gqa")  # the settings that are keywords of every call

@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from fabench.errors import install_hint
 from fabench.refusals import Unavailable
 
 
@@ -18,4 +19,4 @@ def import_peer(module: str, extra: str, device: torch.device) -> ModuleType:
     except (ImportError, OSError, RuntimeError) as error:
         is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
         cause = "is not installed" if is_absent else f"is installed but does not load: {error}"
-        raise Unavailable(f"{module} {cause}. Install it with `pip install 'fabench[{extra}]'`.") from None
+        raise Unavailable(f"{module} {cause}. Install it with {install_hint(extra)}.") from None

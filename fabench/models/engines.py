@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fabench.models.loopback import LOOPBACK, keep_store_in_memory
 from fabench.models.serving import Engine, Facts
 from fabench.refusals import Unsupported
 from fabench.runner.process import python_command
@@ -18,7 +19,7 @@ from fused_mqa import UnsupportedError
 
 _MEMORY_SHARE = 0.92  # of what is free, for all engines together
 _QUIET = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
-_ALONE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_ALONE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 class EngineProcess:
@@ -26,7 +27,7 @@ class EngineProcess:
 
     def __init__(self, device: torch.device, *arguments: Any) -> None:
         """`arguments` are `Engine`'s."""
-        environment = _QUIET | dict(os.environ) | _ALONE
+        environment = _QUIET | dict(os.environ) | _ALONE | LOOPBACK
         if device.type == "cuda":
             visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device.index or 0
             environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index].strip() if visible else str(index)
@@ -98,6 +99,7 @@ class Engines:
 
 def _answer_requests(connection: Connection) -> None:
     try:
+        keep_store_in_memory()
         engine = Engine(*connection.recv())
         connection.send(engine.facts())
         while True:

@@ -116,4 +116,4 @@ def test_without_transformers_the_error_names_the_extra(fabench, monkeypatch):
         monkeypatch.delitem(sys.modules, name, raising=False)
     result = fabench(*CAPTURE)
     assert result.exit_code == 2
-    assert "fabench[models]" in result.stderr
+    assert "pip install '.[models]'" in result.stderr

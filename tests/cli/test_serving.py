@@ -20,6 +20,7 @@ from fused_mqa.integrations import vllm_step
 from tests.cli.tiny_model import SHAPE
 from tests.fused_mqa.integrations import fake_vllm
 from tests.runner.in_process import measure
+from tests.runner.test_executors import listening
 
 SERVE = ("model", "config.json", "--engine", "vllm", "--dtype", "fp16", "--out", "run")
 SMALL_STEPS = ("--engine-args", '{"max_num_batched_tokens": 48}')
@@ -140,6 +141,35 @@ def test_engines_in_processes_of_their_own_and_a_refusal_at_start_up(planned, tm
     base, *ours = measure(planned("--load", "2x20+2", "--rounds", 1)).values()
     assert base.status == "ok" and base.token_ms > 0
     assert [(record.status, "ALiBi" in record.reason) for record in ours] == [("unsupported", True)] * 2
+
+
+ENGINE = """
+import torch.distributed
+from tests.fused_mqa.integrations import fake_vllm
+fake_vllm.install()
+class LLM(fake_vllm.LLM):
+    def __init__(self, **arguments):
+        torch.distributed.init_process_group(backend="gloo", init_method="tcp://127.0.0.1:0", world_size=1, rank=0)
+        torch.distributed.barrier(torch.distributed.new_group([0], backend="gloo"))
+        super().__init__(**arguments)
+__import__("sys").modules["vllm"].LLM = LLM
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
+def test_an_engine_that_starts_its_process_group_as_vllm_does_listens_on_loopback_only(
+    tmp_path, monkeypatch, pytestconfig
+):
+    Path("vllm.py").write_text(ENGINE)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{pytestconfig.rootpath}", prepend=os.pathsep)
+    arguments = {"max_num_batched_tokens": 48, "enable_prefix_caching": False}
+    engine = engines.EngineProcess(torch.device("cpu"), "config.json", serving.THEIRS, arguments)
+    try:
+        addresses = set(listening(engine._process.pid))
+    finally:
+        engine.close()
+    assert addresses and all(address.is_loopback for address in addresses)
 
 
 def test_the_default_cases_are_cut_to_the_model(planned):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from fabench.errors import MachineError
+from fabench.errors import MachineError, install_hint
 from fabench.runner.bench import Bench
 from fabench.runner.executors.devices import ALL, local_devices
 from fabench.runner.executors.local import LocalExecutor
@@ -15,7 +15,7 @@ def open_executor(suite: Suite, cases: Sequence[Case], device: str | None = None
     """`device` and `executor` are as the flags of those names."""
     if executor == "ray":
         if find_spec("ray") is None:
-            raise MachineError("--executor ray needs Ray. In fabench's folder, run: pip install '.[ray]'")
+            raise MachineError(f"--executor ray needs Ray. Run {install_hint('ray')}")
         from fabench.runner.executors.cluster import RayExecutor
 
         return RayExecutor(suite, cases, device or ALL)

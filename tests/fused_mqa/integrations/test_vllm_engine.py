@@ -44,7 +44,8 @@ ENGINES = {
     "fp8_chunks": GRAPHS | {"additional_config": {"fused_mqa_fp8": True}},
     "fp8_cache": GRAPHS | {"kv_cache_dtype": "fp8"},
 }
-LOCAL = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+LOCAL = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+LOCAL |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
 
 
 def start(name, prompts, folder):

@@ -4,6 +4,10 @@ import json
 import sys
 from pathlib import Path
 
+from fabench.models.loopback import keep_store_in_memory
+
+keep_store_in_memory()  # on import, for the further process that vLLM may spawn
+
 
 def main(job, out):
     from vllm import LLM, SamplingParams
