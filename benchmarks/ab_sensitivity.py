@@ -11,9 +11,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from fabench.results import read_run
-from fabench.runner.duel import SPEED_TOLERANCES
 from fabench.suite import bundled_suites
 from fabench.verdict import compare
+from fabench.verdict.slowdown import PAIRED_TOLERANCES
 
 SUITE = """
 budget_s: 1.5
@@ -48,7 +48,7 @@ def main(runs: int) -> None:
             if subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL).returncode > 1:
                 sys.exit("fabench ab could not run")
             old, new = (read_run(folder / "out" / side) for side in ("old", "new"))
-            for change in compare(old, new, SPEED_TOLERANCES["cuda"]).changes:
+            for change in compare(old, new, PAIRED_TOLERANCES["cuda"]).changes:
                 if change.metric == "latency_us" and change.cost:
                     name = (
                         f"{change.record.case.op}, {'1% more work' if change.record.case.batch == 100 else 'unchanged'}"

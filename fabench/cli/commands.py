@@ -1,7 +1,5 @@
 """What each command does, from its parsed flags to its exit code. Results go to stdout, remarks to stderr."""
 
-import json
-import os
 import re
 import shlex
 import sys
@@ -12,18 +10,19 @@ from typing import Any
 
 from rich.console import Console
 
-from fabench.errors import Exit, FabenchError
+from fabench.errors import Exit, FabenchError, worst
 from fabench.ncu import read_report, to_json
 from fabench.report import terminal
 from fabench.results import Run, RunInfo, RunWriter, merge_runs, read_run, write_csv
-from fabench.results.files import check_out_file, write_file
+from fabench.results.ownership import COMPARISON_FILES, check_replaceable
+from fabench.results.writer import check_free
 from fabench.suite import Case, Selection, Suite, load_suite
 from fabench.verdict import Comparison, Verdict, compare, judge
 from fabench.verdict.differences import mixed_pacings
 
 
 def dry_run(suite: Suite, selection: Selection) -> int:
-    cases = _chosen_cases(suite, selection)
+    cases = chosen_cases(suite, selection)
     workloads = {workload.name: workload for workload in suite.workloads}
     for case in cases:
         workload = workloads[case.workload]
@@ -47,13 +46,15 @@ def sweep(
     executor: str = "local",
     **tolerances: float,
 ) -> int:
+    from fabench.runner.building import build_in_place
     from fabench.runner.executors import open_executor
 
-    cases = _chosen_cases(suite, selection)
+    cases = chosen_cases(suite, selection)
     earlier = read_run(against) if against else None  # first, so that a mistyped path costs no GPU time
     if earlier and (mixed := mixed_pacings(earlier.suite, suite)):
         raise FabenchError(f"--against {against}: {mixed}. Measure the old run again, or set `pacing`")
     folder = out or _default_folder(suite, selection)
+    build_in_place(suite, cases)
     with open_executor(suite, cases, device, executor) as bench:
         info = RunInfo(
             environment=bench.environment,
@@ -89,48 +90,6 @@ def model(
     if name not in SHAPES and has_random_weights(name):
         _remark(f"{name} has no weights, so the model gets random ones")
     return sweep(suite, Selection(), out=out, force=force, resume=resume, device=options["device"])
-
-
-def tune(suite: Suite, selection: Selection, *, out: Path, force: bool, device: str | None) -> int:
-    from fabench.runner import tuner, variants
-
-    check_out_file(out, "tuning.json", force)
-    os.environ.pop("FUSED_MQA_TUNING", None)  # gains are over the built-in choice
-    cases = _chosen_cases(suite, selection)
-    environment, searches = tuner.start(suite, cases, device)
-    races = variants.races(suite, cases)
-    if not (searches or races):
-        raise FabenchError(
-            "nothing to tune: that takes a kernel with a list in its `args` or settings, "
-            "or a prefill or decode case on a fused kernel that sets no tiles"
-        )
-    if environment.device == "cpu":
-        _remark("warning: times on a CPU are no speed result, and no GPU will use this table")
-    entries: dict[str, Any] = {}
-    table: dict[str, Any] = {
-        "format_version": 1,
-        "gpu": environment.gpu,
-        "versions": environment.versions,
-        "entries": entries,
-    }
-    if not out.exists():  # a path that cannot be written must cost no search
-        write_file(out, json.dumps(table))
-    for search in tuner.run(suite, searches, device):
-        if search.best and search.gain:
-            entries[search.space.key] = {"config": search.best, "speedup": round(search.gain, 4)}
-        write_file(out, json.dumps(table, indent=1) + "\n")
-        print(search.describe(), flush=True)
-    for race in variants.run(suite, races, device):
-        if race.podium:
-            best = suite.kernel(race.podium[0].kernel)
-            winner = {"case_id": race.case.case_id, "kernel": race.kernel, "settings": best.args | best.options}
-            table.setdefault("variants", []).append(winner | {"latency_us": race.podium[0].latency_us})
-        write_file(out, json.dumps(table, indent=1) + "\n")
-        print(race.describe(), flush=True)
-    if searches:
-        setting = f"FUSED_MQA_TUNING={shlex.quote(str(out))}"
-        _remark(f"{len(entries)} of {len(searches)} searches beat the default. Set {setting}")
-    return Exit.FAILED if any(each.faults for each in searches) or any(each.faults for each in races) else Exit.OK
 
 
 def gate(folder: Path, suite: str | None, strict: bool = False) -> int:
@@ -170,24 +129,28 @@ def ab(
     error_tolerance: float,
     strict: bool,
 ) -> int:
-    from fabench.runner.duel import Duel
+    from fabench.runner.ab import SIDES, AbRun
 
     selection = Selection(only=only, profile=False)
-    with Duel(file, old, new, kernels) as duel:
-        cases = _chosen_cases(duel.suite, selection)
-        before, after, tolerance = duel.run(cases, selection, device, speed_tolerance, out, force)
-    for remark in duel.remarks:
-        _remark(f"warning: {remark}")
+    if out:
+        check_replaceable(out, COMPARISON_FILES)
+        for side in SIDES:
+            check_free(out / side, force)
+    with AbRun(file, old, new, kernels) as both:
+        chosen_cases(both.suite, selection)
+        for remark in both.remarks:
+            _remark(f"warning: {remark}")
+        before, after, tolerance = both.run(selection, device, speed_tolerance, out, force)
     return _conclude_comparison(compare(before, after, tolerance, error_tolerance, strict), out)
 
 
 def _conclude_comparison(comparison: Comparison, out: Path | None) -> int:
-    terminal.print_comparison(comparison, Console())
     if out:
         from fabench.report.folder import write_comparison
 
         write_comparison(comparison, out)
         _remark(f"The comparison is in {out}")
+    terminal.print_comparison(comparison, Console())
     return comparison.exit_code
 
 
@@ -199,11 +162,7 @@ def report(folders: Sequence[Path]) -> int:
 
 
 def merge(folders: Sequence[Path], out: Path, force: bool, strict: bool = False) -> int:
-    run = merge_runs(folders, out, force=force)
-    selection = run.info.selection
-    if (missing := selection.shard_count - len(selection.shards)) > 0:
-        _remark(f"warning: {missing} of {selection.shard_count} shards are missing; gates that need them are skipped")
-    return _conclude(run, out, strict)
+    return _conclude(merge_runs(folders, out, force=force), out, strict)
 
 
 def ncu(file: Path, as_json: bool) -> int:
@@ -229,7 +188,7 @@ def capture(
     return Exit.OK
 
 
-def _chosen_cases(suite: Suite, selection: Selection) -> list[Case]:
+def chosen_cases(suite: Suite, selection: Selection) -> list[Case]:
     if cases := selection.cases(suite):
         return cases
     if count := len(Selection(only=selection.only).cases(suite)):
@@ -256,7 +215,7 @@ def _read(folder: Path) -> Run:
 def _conclude(run: Run, folder: Path, strict: bool, comparison: Comparison | None = None) -> int:
     verdict = judge(run, strict)
     _publish(run, verdict, folder, comparison)
-    return max(verdict.exit_code, comparison.exit_code if comparison else Exit.OK)
+    return worst(verdict.exit_code, comparison.exit_code if comparison else Exit.OK)
 
 
 def _publish(
@@ -266,12 +225,12 @@ def _publish(
 
     write_csv(run, folder)
     write_reports(run, verdict, folder, comparison=comparison, history=history)
+    _remark(f"The run and its reports are in {folder}")
     console = Console()
     terminal.print_run(run, verdict, console)
     if comparison:
-        terminal.print_comparison(comparison, console)
-    _remark(f"The run and its reports are in {folder}")
+        terminal.print_comparison(comparison, console, verdict)
 
 
 def _remark(text: str) -> None:
-    print(text, file=sys.stderr)
+    print(text, file=sys.stderr, flush=True)

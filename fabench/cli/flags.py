@@ -129,7 +129,7 @@ executor = click.option(
     help="This machine, or the Ray cluster at RAY_ADDRESS; without that, a local one.",
 )
 force = click.option("--force", is_flag=True, help="Replace the run in --out. Other files there stay.")
-strict = click.option("--strict", is_flag=True, help="A skipped gate, a missing record and an unfinished run fail.")
+strict = click.option("--strict", is_flag=True, help="A skipped gate, a missing peer and an unsupported case fail too.")
 kernels = click.option(
     "--kernel",
     "kernels",

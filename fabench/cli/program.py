@@ -14,6 +14,7 @@ import click
 from fabench.cli import flags
 from fabench.cli.check_flags import check
 from fabench.errors import Exit, FabenchError
+from fabench.lifetime import sigterm_unwinds, terminated
 
 
 class _Commands(click.Group):
@@ -21,7 +22,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> None:
         try:
-            code = super().invoke(ctx) or Exit.OK
+            with sigterm_unwinds():
+                code = super().invoke(ctx) or Exit.OK
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except FabenchError as error:
@@ -29,7 +31,7 @@ class _Commands(click.Group):
             code = Exit.COULD_NOT_RUN
         except KeyboardInterrupt as interrupt:
             click.echo(" ".join(["\ninterrupted.", *getattr(interrupt, "__notes__", ())]), err=True)
-            code = Exit.INTERRUPTED
+            code = Exit.TERMINATED if terminated.is_set() else Exit.INTERRUPTED
         except Exception:
             traceback.print_exc()
             click.echo("error: this is a bug in fabench; please report it with the lines above", err=True)
@@ -46,11 +48,12 @@ def main() -> None:
 
     \b
     Exit codes:
-      0    every gate holds
+      0    your kernels ran and were checked, and every gate holds
       1    a gate failed, a regression, or a kernel was wrong, crashed or hung
-      2    could not run: usage, suite, machine or baseline
+      2    could not run: usage, suite, machine, build, a kernel that never ran, a missing shard
       3    a bug in fabench
-      130  interrupted
+      4    could not tell: the times are too uncertain to rule out a slowdown
+      130  interrupted; 143 after SIGTERM
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a suite's names may lie outside the locale
@@ -202,10 +205,10 @@ def tune(suite: str, only: str | None, **options: Any) -> int:
 
     fused_mqa uses the table that the environment variable FUSED_MQA_TUNING names.
     """
-    from fabench.cli import commands
+    from fabench.cli.tune import tune_suite
     from fabench.suite import Selection, load_suite
 
-    return commands.tune(load_suite(suite), Selection(only=only), **options)
+    return tune_suite(load_suite(suite), Selection(only=only), **options)
 
 
 @main.command()
@@ -255,7 +258,8 @@ def compare(
 def ab(suite: str, old: str, new: str | None, **options: Any) -> int:
     """Time two revisions of your kernels, or of fused_mqa, in alternation.
 
-    OLD and NEW are revisions of the git repository that holds SUITE. NEW defaults to the working tree.
+    OLD and NEW are revisions of the git repository that holds SUITE, or for a bundled suite of the one that you are
+    in. NEW defaults to the working tree.
     """
     if options["force"] and options["out"] is None:
         raise click.UsageError("--force needs --out")

@@ -16,6 +16,8 @@ Timer = Callable[[float], float]
 TARGET_INTERVAL = 0.01
 LEAD_IN_SHARE = 0.25  # of a slice, which is not timed
 _CLOSE_GATE_BUDGETS = 3
+_LONGEST_WAIT_BUDGETS = 6
+_LONGEST_WAIT_S = 30.0
 # Decode waits for memory, so it need not wait for the power controller to settle the clock.
 _DECODE_SLICE_SHARE = 0.2
 _CPU_SLICE_S = 0.002
@@ -61,6 +63,11 @@ class Pace:
         return {name: value for name, value in asdict(self).items() if name != "least_s"}
 
 
+def longest_wait_s(budget_s: float, timeout_s: float) -> float:
+    """For rounds that cannot tell yet. They count towards each kernel's timeout."""
+    return min(max(_LONGEST_WAIT_S, _LONGEST_WAIT_BUDGETS * budget_s), timeout_s / 2)
+
+
 def run_rounds(
     timers: Mapping[str, Timer],
     baseline: str,
@@ -68,10 +75,12 @@ def run_rounds(
     *,
     warm_up_s: float,
     gate_is_close: Callable[[Samples], bool],
+    cannot_tell: Callable[[Samples], bool] | None = None,
+    longest_s: float = 0.0,
     fewest: int = MIN_ROUNDS,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Samples:
-    """Sample i of every kernel comes from round i."""
+    """Sample i of every kernel comes from round i. While `cannot_tell`, rounds go on for up to `longest_s`."""
     orders = [list(timers) for _ in range(min(pace.interleaved, fewest))]
     shuffler = random.Random(0)
     began, turn = clock(), 0
@@ -99,6 +108,8 @@ def run_rounds(
             continue
         if len(taken) > _ROUNDS_LOOKED_AT_SINGLY:  # the GPU idles while intervals are worked out
             next_look = len(taken) * 9 // 8
+        if cannot_tell and spent < longest_s and cannot_tell(samples):
+            continue
         if gate_is_close(samples):
             # With many kernels the fewest rounds alone outlast three budgets, and a close gate still gets more.
             if not pace.budget_s or (extended and spent >= _CLOSE_GATE_BUDGETS * pace.budget_s):

@@ -8,7 +8,7 @@ from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell
 from fabench.report.run_sections import describe_run
 from fabench.results import Estimate, Record, average
 from fabench.verdict import Change, Comparison
-from fabench.verdict.comparison import PAIRED_FLOOR_US
+from fabench.verdict.slowdown import PAIRED_FLOOR_US
 
 
 def comparison_document(comparison: Comparison) -> Document:
@@ -39,24 +39,27 @@ def _sections(comparison: Comparison) -> list[Section]:
         f"Time up by over {100 * comparison.speed_tolerance:g}% {reach} interval, "
         f"error up by over {100 * comparison.error_tolerance:g}%, or a record that fails."
     )
-    doubt = "The median is beyond the tolerance but its interval is not, or there was nothing to judge by."
+    doubt = "The median is beyond the tolerance but its interval is not, or the interval is too wide to tell."
+    interval = Column(f"{99.9 if comparison.paired else 95}% interval", True, Room.WIDE)
     names = CaseNames(comparison.new.suite.cases)
     # Two revisions are timed finely enough for a small change to be worth reading.
     steady = [each for each in comparison.having("unchanged") if comparison.paired and each.metric == "latency_us"]
     return [
-        _changes("Regressions", rule, names, comparison.having("regressed")),
-        _changes("Unsure", doubt, names, comparison.having("unsure")),
-        _changes("Improvements", "", names, comparison.having("improved"), folded=True),
-        _changes("Within the tolerance", "", names, steady, folded=True),
+        _changes("Regressions", rule, names, interval, comparison.having("regressed")),
+        _changes("Unsure", doubt, names, interval, comparison.having("unsure")),
+        _changes("Improvements", "", names, interval, comparison.having("improved"), folded=True),
+        _changes("Within the tolerance", "", names, interval, steady, folded=True),
         _averages(comparison),
         _records("New", "Measured only in the new run.", comparison.added),
         _records("Missing", "Measured only in the old run.", comparison.missing),
     ]
 
 
-def _changes(title: str, caption: str, names: CaseNames, changes: Sequence[Change], folded: bool = False) -> Section:
+def _changes(
+    title: str, caption: str, names: CaseNames, interval: Column, changes: Sequence[Change], folded: bool = False
+) -> Section:
     columns = [Column("case"), Column("kernel"), Column("figure"), Column("old", True), Column("new", True)]
-    columns += [Column("change"), Column("95% interval", True, Room.WIDE)]
+    columns += [Column("change"), interval]
     rows = []
     for change in sorted(changes, key=_size, reverse=True):
         record, cost = change.record, change.cost
@@ -82,7 +85,7 @@ def _averages(comparison: Comparison) -> Section:
         mean = average(each, geometric=True)
         row = [Cell(workload), Cell(kernel), Cell(str(len(each)), len(each)), Cell(_percent(mean.value), mean.value)]
         rows.append([*row, _interval(mean)])
-    table = Table([*columns, Column("95% interval", True)], rows)
+    table = Table([*columns, Column("99.9% interval", True)], rows)
     return Section("Averages", "Geometric means of the new time over the old.", table)
 
 

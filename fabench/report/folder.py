@@ -13,7 +13,7 @@ from fabench.report.page import render_html
 from fabench.report.plots import draw_plots
 from fabench.report.verdict_sections import gates_section, remark_sections
 from fabench.results import Run, write_file, writing
-from fabench.results.ownership import check_replaceable, free_path, own_plots
+from fabench.results.ownership import COMPARISON_FILES, check_replaceable, free_path, own_plots
 from fabench.verdict import Comparison, Verdict
 
 
@@ -59,7 +59,7 @@ def write_reports(
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:
     """Named apart from a run's reports, so that the folder may be a run's."""
-    check_replaceable(folder, ("comparison.md", "comparison.html", "comparison.xml"))
+    check_replaceable(folder, COMPARISON_FILES)
     _write_pages(comparison_document(comparison), folder, "comparison")
     write_file(folder / "comparison.xml", render_junit(comparison.new.suite.name, list(comparison_checks(comparison))))
 

@@ -24,6 +24,8 @@ def verdict_checks(verdict: Verdict) -> Iterator[Check]:
         if result.outcome != "passed":
             check = check._replace(element="failure" if result.outcome == "failed" else "skipped")
         yield check
+    if verdict.obstacles:
+        yield Check("run", "is complete", "failure", "; ".join(verdict.obstacles))
     for gap in verdict.gaps:
         yield Check("strict", f"no {gap}", "failure", verdict.headline)
     for record in verdict.faults:

@@ -8,7 +8,6 @@ from fabench.report.document import Cell, Column, Document, Room, Section, Table
 from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell, interval_cell
 from fabench.report.serving import serving_section
 from fabench.report.verdict_sections import failure_sections, headline
-from fabench.report.verdict_sections import verdict_sections as verdict_sections  # released under this module
 from fabench.results import FAILING_STATUSES, Record, Run, average
 from fabench.suite import Case, Workload
 from fabench.verdict import Verdict

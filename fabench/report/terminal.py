@@ -6,6 +6,7 @@ from dataclasses import replace
 from rich.console import Console
 from rich.text import Text
 
+from fabench.errors import worst
 from fabench.ncu import Report, summarise
 from fabench.ncu.counters import duration_ns
 from fabench.report import run_sections
@@ -41,11 +42,15 @@ def print_verdict(verdict: Verdict, console: Console) -> None:
     _print_ending(verdict.notices, [headline(verdict)], console)
 
 
-def print_comparison(comparison: Comparison, console: Console) -> None:
+def print_comparison(comparison: Comparison, console: Console, verdict: Verdict | None = None) -> None:
+    """`verdict` is that on the new run, which has the last line where it decides the exit code."""
     document = comparison_document(comparison)
     _print(document.subtitle, console)
     _print_sections(document.sections[::-1], console)
-    _print_ending(document.notices, document.headlines, console)
+    decides = verdict and worst(verdict.exit_code, comparison.exit_code) != comparison.exit_code
+    _print_ending(
+        document.notices, [*document.headlines, *([headline(verdict)] if verdict and decides else [])], console
+    )
 
 
 def print_document(document: Document, console: Console) -> None:

@@ -26,7 +26,7 @@ def failure_sections(verdict: Verdict) -> list[Section]:
     return [
         _gates("Failed gates", [result for result in verdict.gates if _fails(result, verdict)]),
         Section("Failed records", items=_by_reason(verdict.faults)),
-        Section("Not measured", items=_by_reason(verdict.absent if verdict.gaps else ())),
+        Section("Not measured", items=_by_reason(verdict.absent if verdict.gaps or verdict.obstacles else ())),
     ]
 
 
@@ -43,8 +43,9 @@ def gates_section(verdict: Verdict, doubtful_only: bool = False) -> Section:
 
 
 def remark_sections(verdict: Verdict) -> list[Section]:
+    absent = () if verdict.gaps or verdict.obstacles else verdict.absent
     return [
-        Section("Not measured", items=_by_reason(() if verdict.gaps else verdict.absent), folded=True),
+        Section("Not measured", items=_by_reason(absent), folded=True),
         Section("Advice", items=[f"{piece.finding} {piece.next_step}" for piece in verdict.advice], folded=True),
     ]
 

@@ -20,7 +20,8 @@ def differences(old: RunInfo, new: RunInfo) -> list[str]:
         *((name, old.settings.get(name), new.settings.get(name)) for name in sorted(old.settings | new.settings)),
     ]
     found = machine_differences(old.environment, new.environment) + _phrases(changes)
-    found += [f"{name} has changed" for name in changed_sources(old.sources, new.sources)]
+    changed = changed_sources(old.sources | old.loaded, new.sources | new.loaded)
+    found += [f"{name} has changed" for name in changed]
     return _suite_differences(old.suite, new.suite) + found
 
 

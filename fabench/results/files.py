@@ -2,6 +2,7 @@
 
 import errno
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,9 +36,17 @@ def write_file(path: Path, content: str | bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
+def check_writable(path: Path) -> None:
+    """Before the time is spent that fills it. Leaves nothing behind."""
+    with writing(path):
+        folder = next(each for each in path.absolute().parents if os.path.lexists(each))
+        tempfile.TemporaryFile(dir=folder).close()
+
+
 def check_out_file(out: Path, example: str, force: bool) -> None:
     """For an `--out` that names one file."""
     if out.is_dir():
         raise FabenchError(f"--out {out} is a folder; name a file, such as {out / example}")
     if out.exists() and not force:
         raise FabenchError(f"{out} exists; --force replaces it")
+    check_writable(out)

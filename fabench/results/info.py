@@ -35,5 +35,9 @@ class RunInfo(Frozen):
     settings: dict[str, str | int | float | bool] = {}  # how times were taken; `compare` says when they differ
     selection: Selection = Selection()
     sources: dict[str, str] = {}  # a digest of each file that the kernels and inputs come from
+    loaded: dict[str, str] = {}  # the same for the user's files that the workers loaded, by their relative paths
+    merged: bool = False  # by `fabench merge`, so a shard that it lacks is missing and not left out
     paired: str | None = None  # two runs that share it were timed in alternation, so their samples pair up
+    problems: tuple[str, ...] = ()  # from `fabench ab`: why the two may not have run their own revisions' code
+    outside: tuple[str, ...] = ()  # from `fabench ab`: the user's kernels that it left out
     suite: Suite

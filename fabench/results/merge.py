@@ -12,7 +12,7 @@ from fabench.results.writer import RunWriter
 
 
 def merge_runs(folders: Sequence[Path], out: Path, *, force: bool = False) -> Run:
-    """Shards that are not among `folders` count as left out, so a merged run can be merged again."""
+    """A run that lacks shards passes no gate, but can be merged again with them."""
     if any(out.resolve() == folder.resolve() for folder in folders):
         raise RunFolderError(f"{out} is one of the runs to merge; choose another --out")
     infos = [read_info(folder) for folder in folders]
@@ -28,8 +28,10 @@ def _merged_info(folders: Sequence[Path], infos: Sequence[RunInfo]) -> RunInfo:
     first = infos[0]
     count = first.selection.shard_count
     holders: dict[int, Path] = {}
+    loaded: dict[str, str] = {}  # a file may be loaded for the cases of only some shards
     for folder, info in zip(folders, infos, strict=True):
-        changes = differences(first, info)
+        changes = differences(first.model_copy(update={"loaded": loaded}), info)
+        loaded = loaded | info.loaded
         if info.selection.shard_count != count:
             changes.append(f"the number of shards differs ({count} and {info.selection.shard_count})")
         if (commit := info.environment.git_commit) != first.environment.git_commit:
@@ -46,4 +48,5 @@ def _merged_info(folders: Sequence[Path], infos: Sequence[RunInfo]) -> RunInfo:
     cards = {info.environment.card for info in infos}
     environment = first.environment.model_copy(update={"card": cards.pop() if len(cards) == 1 else None})
     selection = first.selection.model_copy(update=shards)
-    return first.model_copy(update={"selection": selection, "created": created, "environment": environment})
+    keys = {"selection": selection, "created": created, "environment": environment, "loaded": loaded, "merged": True}
+    return first.model_copy(update=keys)

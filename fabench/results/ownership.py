@@ -18,6 +18,7 @@ _BEGINNINGS = {
     ".xml": rb'<\?xml .*\s+<testsuites name="[^"]*" tests="\d+" failures="\d+" errors="0"( skipped="\d+")?>',
     ".csv": rb"case_id,workload,",
 }
+COMPARISON_FILES = ("comparison.md", "comparison.html", "comparison.xml")
 _PAGES = ("report.md", "report.html")
 _PLOT_LINK = re.compile(rb"^!\[.*\]\((plots/[\w-]+\.png)\)\r?$", re.MULTILINE)
 

@@ -4,14 +4,15 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from fabench.errors import RunFolderError
 from fabench.results.codec import decode_line, encode_info, encode_line
-from fabench.results.compatibility import differences
-from fabench.results.files import write_file, writing
+from fabench.results.compatibility import changed_sources, differences
+from fabench.results.digests import edited_files
+from fabench.results.files import check_writable, write_file, writing
 from fabench.results.info import RunInfo
 from fabench.results.ownership import check_replaceable, free_path, is_report, own_plots
 from fabench.results.reader import INFO_FILE, MAX_INFO_BYTES, RESULTS_FILE, read_info, read_lines
@@ -72,6 +73,14 @@ class RunWriter:
         stored = _as_stored(with_statistics(_as_stored(records)))
         self.add_stored(stored, ())
         return stored
+
+    def add_loaded(self, loaded: Mapping[str, str]) -> None:
+        """Before the records that those files gave."""
+        if changed := changed_sources(self.info.loaded, loaded):
+            raise RunFolderError(f"{', '.join(changed)} changed since the run began. Undo that, or start again")
+        if loaded.keys() - self.info.loaded.keys():
+            self.info = self.info.model_copy(update={"loaded": {**self.info.loaded, **loaded}})
+            write_file(self.folder / INFO_FILE, encode_info(self.info))
 
     def add_profile(self, profile: Profile) -> None:
         self.add_stored((), [Profile.model_validate_json(encode_line(profile))])
@@ -147,6 +156,8 @@ class RunWriter:
     def _resume(self) -> None:
         stored = read_info(self.folder)
         changes = differences(stored, self.info)
+        edits = [f"{name} has changed" for name in edited_files(self.info.suite, stored.loaded)]
+        changes += [edit for edit in edits if edit not in changes]
         before, now = stored.selection, self.info.selection
         if (before.shards, before.shard_count) != (now.shards, now.shard_count):
             changes.append("--shard differs")
@@ -164,6 +175,14 @@ class RunWriter:
             os.ftruncate(self._file, whole_bytes)
         if whole_bytes and os.pread(self._file, 1, whole_bytes - 1) != b"\n":
             self._append(b"\n")
+
+
+def check_free(folder: Path, force: bool) -> None:
+    """For a run that is stored only once it is measured."""
+    check_writable(folder / INFO_FILE)
+    taken = [name for name in (INFO_FILE, RESULTS_FILE, *_REPORT_FILES) if os.path.lexists(folder / name)]
+    if taken and not force:
+        raise RunFolderError(f"{folder} already holds {taken[0]}; choose another --out, or replace it with --force")
 
 
 def _kept(path: Path) -> Path:

@@ -1,1 +1,1 @@
-"""Other revisions of a git repository, for `fabench ab`. Never imports torch."""
+"""Revisions of a git repository: checking one out, building it and importing from it. Never imports torch."""

@@ -1,7 +1,7 @@
 """Makes a worker's process take from one revision all the code that the repository holds."""
 
 import importlib.util
-import site
+import os
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from fabench.revisions.checkout import Revision
 
 # Where a repository keeps its packages. One that lies there wins over an installed copy of itself.
 _SOURCE_FOLDERS = ("", "src", "kernels", "python")
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 class _Finder(MetaPathFinder):
@@ -45,6 +46,12 @@ def enter(revision: Revision) -> None:
         if not is_installed(folder := Path(entry).resolve()):
             sys.path[index] = str(revision.path_of(folder))
     sys.meta_path.insert(0, _Finder(revision))
+    if table := os.environ.get("FUSED_MQA_TUNING"):
+        os.environ["FUSED_MQA_TUNING"] = os.path.abspath(table)
+    folder = revision.working_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    os.environ["PWD"] = str(folder)
 
 
 def relocated(path: Path) -> Path:
@@ -55,11 +62,30 @@ def relocated(path: Path) -> Path:
 
 def holds_module(revision: Revision, name: str, folders: Sequence[Path] = ()) -> bool:
     """Whether a worker would take this top-level module from the revision. It also searches `folders`."""
-    own = [revision.path_of(folder) for folder in folders if folder.is_relative_to(revision.repository)]
-    if PathFinder.find_spec(name, [*(str(revision.root / each) for each in _SOURCE_FOLDERS), *map(str, own)]):
+    if PathFinder.find_spec(name, list(map(str, _search_path(revision, folders)))):
         return True
     place = _place_of(importlib.util.find_spec(name))
-    return place is not None and not is_installed(place) and place.resolve().is_relative_to(revision.repository)
+    return place is not None and not is_installed(place) and revision.holds(place.resolve())
+
+
+def file_of(revision: Revision, target: str, home: Path) -> Path | None:
+    """Where a revision has the Python source of `file.py:function` or `package.module:function`, if it has."""
+    place = target.rpartition(":")[0]
+    if place.endswith(".py"):
+        paths = [revision.path_of((home / Path(place).expanduser()).resolve())]
+    else:
+        found = _place_of(importlib.util.find_spec(place.partition(".")[0]))
+        folders = _search_path(
+            revision, [home.resolve(), Path.cwd().resolve(), *([found.resolve().parent] if found else [])]
+        )
+        stem = place.replace(".", "/")
+        paths = [folder / name for folder in folders for name in (f"{stem}/__init__.py", f"{stem}.py")]
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _search_path(revision: Revision, folders: Sequence[Path]) -> list[Path]:
+    own = [revision.path_of(folder) for folder in folders if revision.holds(folder)]
+    return [*(revision.root / each for each in _SOURCE_FOLDERS), *own]
 
 
 def _place_of(spec: ModuleSpec | None) -> Path | None:
@@ -71,5 +97,9 @@ def _place_of(spec: ModuleSpec | None) -> Path | None:
 
 def is_installed(path: Path) -> bool:
     """Whether a file belongs to Python or to a package that pip copied, as a `.venv` in the repository holds."""
-    folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    return any(path.is_relative_to(folder) for folder in folders)
+    return site_of(path) is not None or path.resolve().is_relative_to(_STANDARD_LIBRARY)
+
+
+def site_of(path: Path) -> Path | None:
+    """The folder of installed packages that a path lies in."""
+    return next((each for each in (path, *path.parents) if each.name in ("site-packages", "dist-packages")), None)

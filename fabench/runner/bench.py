@@ -1,13 +1,16 @@
 """One device: long-lived workers measure case after case, and one that is lost is replaced."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from fabench.errors import FabenchError, MachineError, SuiteError
+from fabench.errors import MachineError, SuiteError
 from fabench.results import Environment, Profile, Record
 from fabench.results.compatibility import changed_sources
+from fabench.results.digests import edited_files
 from fabench.revisions.checkout import Revision
 from fabench.runner.contest import Contest
+from fabench.runner.loaded import edited, is_cached, named_sources
 from fabench.runner.precompile import precompile
 from fabench.runner.process import Worker, WorkerLost
 from fabench.runner.profiling import profile_records
@@ -15,6 +18,7 @@ from fabench.runner.progress import SweepProgress
 from fabench.runner.protocol import Describe, Explore, Load, Problem, Space
 from fabench.runner.sources import code_sources, input_sources
 from fabench.runner.sweep import Executor
+from fabench.runner.twins import Twins
 from fabench.runner.workers import Workers
 from fabench.suite import Case, Suite, Workload
 
@@ -29,6 +33,7 @@ class Bench(Executor):
 
     `device` is `cpu`, `cuda` or `cuda:N`; None takes a GPU if there is one, and `cpu:N` tells CPU workers apart.
     `revisions` gives, for every kernel, the one that it is taken from. `start` makes a worker, as `Worker` does.
+    With `twins`, rounds go on until those can be told apart or not, and nothing but the rounds is measured.
     """
 
     def __init__(
@@ -38,7 +43,10 @@ class Bench(Executor):
         device: str | None = None,
         revisions: Mapping[str, Revision] | None = None,
         start: Callable[..., Worker] = Worker,
+        twins: Twins | None = None,
     ) -> None:
+        self._twins = twins
+        self._started: list[Worker] = []
         self._suite = suite
         self._device = "cpu" if device and device.startswith("cpu:") else device
         self._new_worker = start
@@ -65,10 +73,19 @@ class Bench(Executor):
     def sources(self) -> dict[str, str]:
         return self._code | input_sources(self._suite)
 
+    @property
+    def loaded(self) -> dict[str, str]:
+        return named_sources(self._suite, (each for worker in self._started for each in worker.loaded.items()))
+
+    def loaded_by(self, revision: Revision) -> set[Path]:
+        """Without what lies in the caches that revisions share."""
+        paths = {path for worker in self._started if worker.revision == revision for path in worker.loaded}
+        return {path for path in paths if revision.owns(path) or not is_cached(path, revision.repository)}
+
     def measure_all(self, cases: Sequence[Case], progress: SweepProgress) -> Iterator[list[Record]]:
         for case in cases:
             progress.begin(case)
-            yield self.measure(case, progress.running)
+            yield self.measure(case, progress.running, eager=self._twins is None)
 
     def profile(self, records: Sequence[Record]) -> Iterator[Profile]:
         self.close()  # Nsight Compute needs the GPU and its memory to itself
@@ -91,7 +108,7 @@ class Bench(Executor):
     ) -> list[Record]:
         """A record for each kernel."""
         uncapturable = self._uncapturable[case.workload]
-        contest = Contest(self._suite, case, self._workers, self.environment, uncapturable, running)
+        contest = Contest(self._suite, case, self._workers, self.environment, uncapturable, running, self._twins)
         place = {"device": self.name, "card": self.environment.card}
         return [record.model_copy(update=place) for record in contest.run(self._warm_up_s, eager)]
 
@@ -101,12 +118,14 @@ class Bench(Executor):
 
     def _start(self, *arguments: Any, **keywords: Any) -> Worker:
         self._refuse_edits()
-        return self._new_worker(*arguments, **keywords)
+        self._started.append(self._new_worker(*arguments, **keywords))
+        return self._started[-1]
 
     def _refuse_edits(self) -> None:
         """A new process reads the kernels' files anew."""
-        if self._code and (changed := changed_sources(self._code, code_sources(self._suite))):
-            raise FabenchError(f"{', '.join(changed)} changed during the run. Undo that and --resume, or start again")
+        changed = changed_sources(self._code, code_sources(self._suite)) if self._code else []
+        if changed := changed or edited_files(self._suite, self.loaded):
+            raise edited(changed)
 
     def _open(self, workloads: Sequence[Workload]) -> None:
         first = workloads[0].kernels if workloads else ()

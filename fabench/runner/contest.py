@@ -15,13 +15,14 @@ from typing import Any
 
 from fabench.check.peaks import beyond_peak
 from fabench.measure import energy
-from fabench.measure.rounds import Pace, Samples, run_rounds
+from fabench.measure.rounds import Pace, Samples, longest_wait_s, run_rounds
 from fabench.results import Environment, Record, median
 from fabench.runner import protocol
 from fabench.runner.process import Worker, WorkerLost
 from fabench.runner.progress import remark
 from fabench.runner.protocol import Entry, Notice, Request
 from fabench.runner.thresholds import gate_is_close
+from fabench.runner.twins import Twins
 from fabench.runner.workers import Workers
 from fabench.suite import Case, Suite
 
@@ -41,7 +42,9 @@ class Contest:
         environment: Environment,
         uncapturable: set[str],
         running: Callable[[str | None], None],
+        twins: Twins | None = None,
     ) -> None:
+        self._twins = twins
         self._suite = suite
         self._case = case
         self._workload = suite.workload(case.workload)
@@ -92,14 +95,19 @@ class Contest:
             return call_us
 
         entries = {kernel: entry for kernel, (_, entry) in self._entered.items()}
-        pace = Pace.on(self._environment.device, self._suite.budget_s, self._suite.slice_s, self._suite.pacing)
+        device = self._environment.device
+        pace = Pace.on(device, self._suite.budget_s, self._suite.slice_s, self._suite.pacing)
         quickest_first = sorted(entries, key=lambda kernel: entries[kernel].call_us)
+        work = {kernel: entry.work for kernel, entry in entries.items()}
+        twins, of_gates = self._twins, partial(gate_is_close, self._workload, self._case, work)
         return run_rounds(
             {kernel: partial(time_slice, kernel) for kernel in quickest_first},
             self._workload.baseline,
             pace.of(self._case.op, self._case.bound),
             warm_up_s=warm_up_s,
-            gate_is_close=partial(gate_is_close, self._workload, self._case, {k: e.work for k, e in entries.items()}),
+            gate_is_close=partial(twins.are_close, device) if twins else of_gates,
+            cannot_tell=partial(twins.cannot_tell, device) if twins else None,
+            longest_s=longest_wait_s(self._suite.budget_s, self._suite.timeout_s),
             fewest=self._suite.rounds,
         )
 

@@ -10,10 +10,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any, Self
 
+from fabench.lifetime import ProcessGroup
 from fabench.results import Status
 from fabench.revisions.checkout import Revision
+from fabench.runner.loaded import LoadedFile
 from fabench.runner.protocol import Done, Notice, Open, Request, Running, Step
 from fabench.suite import Suite
 
@@ -62,18 +65,19 @@ class Worker:
         self._spent: Counter[str | None] = Counter()
         self._timeout_s = suite.timeout_s
         self._opened = False
-        # The sweep holds the only write end of this shell's stdin. However the sweep ends, kill -9 included, `read`
-        # returns and the shell kills its group. A thread in the worker could not, under a kernel that holds the GIL.
-        self._guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
+        self.revision = revision
+        self.loaded: dict[Path, LoadedFile] = {}
+        self._started = time.time()
+        self._group = ProcessGroup()  # a thread in the worker could not end it, under a kernel that holds the GIL
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [*python_command("fabench.runner.worker"), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results, whatever a kernel prints
-                env=worker_environment() | ({"PYTHONDONTWRITEBYTECODE": "1"} if revision else {}),
+                env=worker_environment() | ({"PYTHONDONTWRITEBYTECODE": "1", **revision.variables} if revision else {}),
                 pass_fds=[theirs.fileno()],
-                process_group=self._guard.pid,
+                process_group=self._group.id,
             )
         # Now, so that several workers import torch at once. A thread, since a large suite overfills the pipe.
         self._opening = threading.Thread(target=self._send, args=[Open(suite, device, revision)], daemon=True)
@@ -91,15 +95,14 @@ class Worker:
 
     def kill(self) -> None:
         """Safe from any thread; a request under way ends with `WorkerLost`."""
-        self._signal(signal.SIGKILL)
+        self._group.signal(signal.SIGKILL)
         self._process.kill()
 
     def close(self) -> None:
         self.kill()
         self._opening.join(_EXIT_WAIT_S)
         self._connection.close()
-        if self._guard.returncode is None:
-            self._guard.communicate()
+        self._group.close()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a wedged driver can hold even a killed process
             self._process.wait(_EXIT_WAIT_S)
 
@@ -111,18 +114,13 @@ class Worker:
         if not isinstance(request, Step):
             self._spent.clear()
         if self._pauses:
-            self._signal(signal.SIGCONT)
+            self._group.signal(signal.SIGCONT)
         self._send(request)
         result = self._result(notify)
         if self._pauses and self.usable:
-            self._signal(signal.SIGSTOP)
-            os.kill(self._guard.pid, signal.SIGCONT)
+            self._group.signal(signal.SIGSTOP)
+            os.kill(self._group.id, signal.SIGCONT)
         return result
-
-    def _signal(self, number: int) -> None:
-        if self._guard.returncode is None:  # until it is reaped, its id cannot be another group's
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._guard.pid, number)
 
     def _send(self, request: Request) -> None:
         with contextlib.suppress(OSError):  # waiting for the answer finds out how it died
@@ -134,6 +132,8 @@ class Worker:
         except WorkerLost:
             self.close()
             raise
+        for path in done.loaded:
+            self.loaded.setdefault(path, LoadedFile.of(path, self._started))
         if done.spent:
             self.close()
         if done.error is not None:

@@ -1,6 +1,7 @@
 """The messages between a sweep and its worker. A request gets any number of notices, then one `Done`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fabench.check.cases import EdgeCase
@@ -174,6 +175,7 @@ class Done:
     result: Any = None
     error: Exception | None = None  # to be raised in the sweep
     spent: bool = False  # the worker cannot go on, and must be replaced
+    loaded: tuple[Path, ...] = ()  # the user's files that it has loaded since it last said
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """Digests of the files that a suite's kernels and inputs come from, so that one run never mixes two versions.
 
-Nothing is imported: the files are found by reading their import statements.
+Nothing is imported: the files are found by reading their import statements. `loaded` has those that this misses.
 """
 
 import ast
-import hashlib
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -12,43 +11,47 @@ from contextlib import suppress
 from pathlib import Path
 
 from fabench.errors import FabenchError
+from fabench.results.digests import digest
 from fabench.revisions.checkout import working_tree
+from fabench.revisions.git import GitError
 from fabench.revisions.imports import is_installed
-from fabench.suite import KernelSpec, Suite
+from fabench.revisions.native import NATIVE_SUFFIXES, is_binary, is_source, tracked_sources
+from fabench.runner.building import build_root, command_of, kernels_of
+from fabench.suite import Suite
 
-NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp", ".ptx", ".cubin", ".so")
 _LIBRARY = "fused_mqa"
 
 
 def code_sources(suite: Suite) -> dict[str, str]:
     """By the name that a user knows each under. Our own kernels share one entry."""
-    sources = {name: _digest([path]) for path, name in code_files(suite).items() if path.is_file()}
-    if any(not spec.is_peer for spec in _specs(suite)):
-        sources[_LIBRARY] = _digest(
-            [path for each in _package_folders(_LIBRARY) for path in sorted(each.rglob("*.py"))]
-        )
+    sources = {name: digest([path]) for path, name in code_files(suite).items() if path.is_file()}
+    if any(not spec.is_peer for spec in kernels_of(suite)):
+        sources[_LIBRARY] = digest([path for each in _package_folders(_LIBRARY) for path in sorted(each.rglob("*.py"))])
         if os.path.isfile(table := os.environ.get("FUSED_MQA_TUNING", "")):
-            sources["the table of FUSED_MQA_TUNING"] = _digest([Path(table)])
+            sources["the table of FUSED_MQA_TUNING"] = digest([Path(table)])
     return sources
 
 
 def input_sources(suite: Suite) -> dict[str, str]:
-    return {name: _digest([path]) for name, path in input_files(suite).items() if os.path.isfile(path)}
+    return {name: digest([path]) for name, path in input_files(suite).items() if os.path.isfile(path)}
 
 
 def code_files(suite: Suite) -> dict[Path, str]:
-    """Those of the user's functions, each with its name."""
+    """Those of the user's functions, each with its name. The native sources stand for what `build` makes of them."""
     files: dict[Path, str] = {}
-    for spec in _specs(suite):
-        home = suite.home_of(spec).resolve()
-        for target in filter(None, (spec.call, spec.prepare)):
-            place = target.rpartition(":")[0]
-            if place.endswith(".py"):
-                path = (home / Path(place).expanduser()).resolve()
-                _follow(path, os.path.relpath(path, home), [path.parent], home, files)
-            else:
-                for path, name in _module_files(place, [home, Path.cwd()], home, installed=True):
-                    _follow(path, name, [home, Path.cwd()], home, files)
+    specs, folder = kernels_of(suite), suite.resolve(".").resolve()
+    targets = [(target, suite.home_of(spec).resolve()) for spec in specs for target in spec.functions]
+    for target, home in dict.fromkeys([*targets, *((each, folder) for case in suite.cases for each in case.functions)]):
+        place = target.rpartition(":")[0]
+        if place.endswith(".py"):
+            path = (home / Path(place).expanduser()).resolve()
+            _follow(path, os.path.relpath(path, home), [path.parent, Path.cwd()], home, files)
+        else:
+            for path, name in _module_files(place, [home, Path.cwd()], home, installed=True):
+                _follow(path, name, [home, Path.cwd()], home, files)
+    if any(map(command_of, specs)):
+        files = {path: name for path, name in files.items() if not is_binary(path)}
+        files |= {path: os.path.relpath(path, folder) for path in _native_sources(build_root(suite))}
     return files
 
 
@@ -63,8 +66,10 @@ def git_commit() -> str | None:
     return None
 
 
-def _specs(suite: Suite) -> list[KernelSpec]:
-    return [suite.kernel(name) for name in sorted({name for workload in suite.workloads for name in workload.kernels})]
+def _native_sources(root: Path) -> list[Path]:
+    with suppress(GitError):
+        return tracked_sources(root)
+    return sorted(path for path in root.rglob("*") if is_source(path) and not is_installed(path))
 
 
 def _follow(path: Path, name: str, roots: list[Path], home: Path, files: dict[Path, str]) -> None:
@@ -121,11 +126,3 @@ def _package_folders(name: str) -> list[Path]:
             places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
             return list(map(Path, places))
     return []
-
-
-def _digest(paths: list[Path]) -> str:
-    whole = hashlib.sha256()
-    for path in paths:
-        with suppress(OSError), path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()[:16]

@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Self
 
 from fabench.measure.rounds import Pace
 from fabench.results import Environment, Profile, Record, RunWriter
+from fabench.revisions.native import is_binary
+from fabench.runner.building import command_of, kernels_of
 from fabench.runner.progress import SweepProgress
 from fabench.suite import Case, Suite
 
@@ -32,12 +35,18 @@ class Executor(ABC):
     def sources(self) -> dict[str, str]:
         """What is measured, for run.json."""
 
+    @property
+    @abstractmethod
+    def loaded(self) -> dict[str, str]:
+        """The digests of the user's files that the workers have loaded so far."""
+
     def sweep(self, writer: RunWriter) -> None:
         """Measures and profiles whatever the run still lacks, storing each case as it ends."""
         cases = writer.run().pending_cases()
         with SweepProgress(len(cases)) as progress:
             self.compile(cases, progress)
             for records in self.measure_all(cases, progress):
+                writer.add_loaded(self._lasting_sources())
                 progress.end(writer.add_case(records))
             if records := writer.run().pending_profiles():
                 with progress.stage(f"profiling {len(records)} calls"):
@@ -45,6 +54,11 @@ class Executor(ABC):
                         writer.add_profile(profile)
                         progress.profiled(profile)
             self.close()
+
+    def _lasting_sources(self) -> dict[str, str]:
+        """A build need not give the same bytes twice, so its sources stand for its products."""
+        is_built = any(map(command_of, kernels_of(self._suite)))
+        return {name: each for name, each in self.loaded.items() if not (is_built and is_binary(Path(name)))}
 
     @abstractmethod
     def compile(self, cases: Sequence[Case], progress: SweepProgress) -> None:

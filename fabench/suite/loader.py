@@ -25,7 +25,7 @@ def load_suite(source: Path | str, baseline: str | None = None, kernels: Sequenc
 
     `baseline` replaces that of every workload, and `kernels` join each: names, or `NAME=file.py:function`.
     """
-    path = _find(str(source))
+    path = find_suite(str(source))
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -44,7 +44,7 @@ def parse_suite(
     return build_suite(keys, path.stem, path.absolute().parent, baseline, kernels)
 
 
-def _find(source: str) -> Path:
+def find_suite(source: str) -> Path:
     if os.path.exists(source) and not os.path.isdir(source):
         return Path(source)
     bundled = bundled_suites()
@@ -52,4 +52,7 @@ def _find(source: str) -> Path:
         return bundled[name]
     if os.path.isdir(source):
         raise SuiteError("this is a folder, not a suite file", source)
-    raise SuiteError(f"no such file, and an {unknown_name('bundled suite', Path(source).stem, bundled)}", source)
+    if os.sep in source or os.path.lexists(source):
+        hint = f"; the bundled suite of that name is just {name!r}" if (name := Path(source).stem) in bundled else ""
+        raise SuiteError(f"no such file{hint}", source)
+    raise SuiteError(f"no such file, and an {unknown_name('bundled suite', name, bundled)}", source)

@@ -1,40 +1,16 @@
-"""Regressions between two runs. A slowdown counts only when its whole interval lies beyond the tolerance."""
+"""The verdict on two runs: what regressed, and whether they give the evidence for saying that nothing did."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from fabench.errors import Exit
-from fabench.results import FAILING_STATUSES, Estimate, Record, Run, median, paired_speedup
-from fabench.verdict.differences import card_of, differences, mixed_pacings, on_one_card, paired, same_gpu
-from fabench.verdict.gates import stored_speedup
-from fabench.verdict.wording import count, crosses_precisions, status_of
-
-Outcome = Literal["regressed", "improved", "unchanged", "unsure"]
-
-# An error below float32's rounding is no signal: from 0, any rise would be infinite.
-_ERROR_FLOOR = 1e-7
-# The same code has speedups this far apart on two cards of one model, which no run's own interval shows.
-_BETWEEN_CARDS = 0.04
-# Paired runs have a tolerance under the noise of a long call, so an alarm needs a 99.9% interval instead of 95%.
-_PAIRED_WIDENING = 3.29 / 1.96
-# The same code can differ between two processes by under half of this, which matters in a call of 10 microseconds.
-PAIRED_FLOOR_US = 0.2
-
-
-@dataclass(frozen=True)
-class Change:
-    """How one figure of one record moved."""
-
-    record: Record  # the new one
-    metric: str  # speedup, latency_us, rel_error or status
-    outcome: Outcome
-    old: float | None = None
-    new: float | None = None
-    cost: Estimate | None = None  # new over old in time or error: over 1 is worse
-    note: str = ""
-    crosses_precisions: bool = False
+from fabench.results import FAILING_STATUSES, Record, Run
+from fabench.verdict import evidence
+from fabench.verdict.changes import Change, error_changes, speed_changes
+from fabench.verdict.differences import differences, mixed_pacings, paired, same_gpu
+from fabench.verdict.slowdown import Outcome, must_rule_out
+from fabench.verdict.wording import count, status_of
 
 
 @dataclass(frozen=True)
@@ -49,22 +25,20 @@ class Comparison:
     missing: list[Record]  # the old records
     notices: list[str]
     gaps: tuple[str, ...] = ()  # under --strict: what was not measured, which then fails
+    obstacles: tuple[str, ...] = ()  # why the two cannot be compared, which must not pass for two that agree
 
     def having(self, outcome: Outcome) -> list[Change]:
         return [change for change in self.changes if change.outcome == outcome]
 
     @property
     def exit_code(self) -> Exit:
-        if self.having("regressed") or (self.gaps and not self._obstacle):
+        if self.having("regressed") and not self.new.info.problems:
             return Exit.FAILED
-        return Exit.COULD_NOT_RUN if self._obstacle else Exit.OK
-
-    @property
-    def _obstacle(self) -> str | None:
-        """Two runs that cannot be compared must not pass for two that agree."""
-        if not self.compared:
-            return "no kernel ran the same case in both runs"
-        return mixed_pacings(self.old.suite, self.new.suite)
+        if self.obstacles:
+            return Exit.COULD_NOT_RUN
+        if self.gaps:
+            return Exit.FAILED
+        return Exit.CANNOT_TELL if any(change.cannot_tell for change in self.changes) else Exit.OK
 
     @property
     def paired(self) -> bool:
@@ -75,20 +49,52 @@ class Comparison:
         return self.exit_code == Exit.OK
 
     @property
+    def ruled_out(self) -> float | None:
+        """The slowdown, as a share, that every timed record's interval excludes. None without such intervals."""
+        highs: dict[tuple[str, str], float] = {}
+        for change in self.changes:
+            if change.is_of_time and change.cost:
+                key = change.record.case_id, change.record.kernel
+                highs[key] = min(highs.get(key, math.inf), change.cost.high or math.inf)
+        worst = max(highs.values(), default=math.inf)
+        return None if worst == math.inf else max(worst - 1, self.speed_tolerance)
+
+    @property
     def headline(self) -> str:
+        """Such as `NO REGRESSION in 9 records; a slowdown of over 0.6% is ruled out; 1 improved`."""
         if self.exit_code == Exit.COULD_NOT_RUN:
-            return f"NOTHING TO COMPARE: {self._obstacle}"
-        regressions = len(self.having("regressed"))
+            return f"{'INCOMPLETE' if self.compared else 'NOTHING TO COMPARE'}: {'; '.join(self.obstacles)}"
         others = {
             "improved": len(self.having("improved")),
             "unsure": len(self.having("unsure")),
             "new": len(self.added),
             "missing": len(self.missing),
         }
-        head = f"REGRESSED: {count(regressions, 'regression')} in" if regressions else "NO REGRESSION in"
-        tail = "".join(f"; {number:,} {word}" for word, number in others.items() if number)
-        line = f"{head} {count(self.compared, 'record')}{tail}"
+        parts = [self._finding(), *(f"{number:,} {word}" for word, number in others.items() if number)]
+        line = "; ".join([*parts, *self.obstacles])
+        line += f"; not covered: {', '.join(uncovered)}" if (uncovered := self._not_covered()) else ""
         return f"FAILED: --strict allows no {' or '.join(self.gaps)}. {line}" if self.gaps else line
+
+    def _finding(self) -> str:
+        records = count(self.compared, "record")
+        if regressions := len(self.having("regressed")):
+            return f"REGRESSED: {count(regressions, 'regression')} in {records}"
+        if too_wide := {(each.record.case_id, each.record.kernel) for each in self.changes if each.cannot_tell}:
+            limit = must_rule_out(self.new.environment.device, self.speed_tolerance)
+            return (
+                f"CANNOT TELL: the times of {len(too_wide):,} of {records} are too uncertain to rule out a slowdown "
+                f"of {100 * limit:g}%. Measure again on a quieter machine, or for more rounds"
+            )
+        if (share := self.ruled_out) is None:
+            return f"NO REGRESSION in {records}; no slowdown is ruled out"
+        return f"NO REGRESSION in {records}; a slowdown of over {math.ceil(1e3 * share - 1e-6) / 10:g}% is ruled out"
+
+    def _not_covered(self) -> list[str]:
+        found = evidence.not_covered(self.new)
+        timed = {(change.record.case_id, change.record.kernel) for change in self.changes if change.is_of_time}
+        untimed = sum((each.case_id, each.kernel) not in timed for each in _timed_in_both(self.old, self.new))
+        found += [f"the times of {count(untimed, 'record')}"] if untimed else []
+        return found + [f"{kernel}, whose code lies outside the repository" for kernel in self.new.info.outside]
 
 
 def compare(
@@ -113,8 +119,8 @@ def compare(
         elif before.status != "ok":
             changes.append(Change(after, "status", "improved", note=f"was {before.status}, now ok"))
         else:
-            changes += _speed_changes(old, new, before, after, speed_tolerance)
-            changes += _error_changes(before, after, error_tolerance)
+            changes += speed_changes(old, new, before, after, speed_tolerance)
+            changes += error_changes(before, after, error_tolerance)
         compared += before is not None
         accounted_for.add((after.case_id, after.kernel))
 
@@ -129,9 +135,52 @@ def compare(
     notices = differences(old, new)
     absent = any(record.status not in ("ok", *FAILING_STATUSES) for record in new.records)
     dropped = any(record.status == "ok" and not new.record(record.case_id, record.kernel) for record in old.records)
-    found = {"missing record": absent or dropped, "unfinished run": not (old.finished and new.finished)}
-    gaps = tuple(name for name, is_found in found.items() if is_found and strict)
-    return Comparison(old, new, speed_tolerance, error_tolerance, compared, changes, added, missing, notices, gaps)
+    gaps = ("missing record",) if strict and (absent or dropped) else ()
+    obstacles = list(_obstacles(old, new, changes))
+    # A revision may bring a repository's first kernel.
+    if not (compared or obstacles or (added and paired(old, new))):
+        obstacles.append("no kernel ran the same case in both runs")
+    tolerances = speed_tolerance, error_tolerance
+    return Comparison(old, new, *tolerances, compared, changes, added, missing, notices, gaps, tuple(obstacles))
+
+
+def _obstacles(old: Run, new: Run, changes: list[Change]) -> Iterator[str]:
+    yield from new.info.problems
+    side = "revision" if paired(old, new) else "run"
+    for age, run in (("old", old), ("new", new)):
+        yield from (f"in the {age} {side}, {part}" for part in evidence.missing_parts(run))
+    yield from (f"in the new {side}, {idle}" for idle in evidence.idle_kernels(new))
+    were, are = evidence.records_by_kernel(old), evidence.records_by_kernel(new)
+    if were and not were.keys() & are.keys():
+        yield f"the new {side} lacks {', '.join(were)}"
+    for kernel, records in are.items():
+        befores = (old.record(record.case_id, record.kernel) for record in records if record.status == "ok")
+        if unmeasured := _unmeasured([before for before in befores if before], paired(old, new)):
+            yield f"in the old {side}, {kernel} could not be measured ({status_of(unmeasured)})"
+    if mixed := mixed_pacings(old.suite, new.suite):
+        yield mixed
+    elif "cpu" not in (old.environment.device, new.environment.device):
+        timed = {change.record.kernel for change in changes if change.is_of_time}
+        for kernel in sorted({record.kernel for record in _timed_in_both(old, new)} - timed):
+            yield f"no time of {kernel} compares: that takes one card, or another kernel as the baseline of both runs"
+
+
+def _unmeasured(befores: list[Record], is_paired: bool) -> Record | None:
+    """Of the old records of a kernel's cases that now run. One that was wrong is mended, and one unsupported is new."""
+    failed = [record for record in befores if record.status not in ("ok", "wrong", "unsupported")]
+    if any(record.status in ("ok", "wrong") for record in befores):
+        # Two revisions have one machine and the same input files, so what one of them lacks is its own.
+        failed = [record for record in failed if is_paired and record.status == "unavailable"]
+    return next(iter(failed), None)
+
+
+def _timed_in_both(old: Run, new: Run) -> Iterator[Record]:
+    """The new records, without the peers'."""
+    for record in new.records:
+        before = old.record(record.case_id, record.kernel)
+        is_timed = before and all(each.status == "ok" and each.samples_us for each in (before, record))
+        if is_timed and not new.suite.kernel(record.kernel).is_peer:
+            yield record
 
 
 def _status_regressed(old: Run, new: Run, before: Record | None, after: Record) -> bool:
@@ -142,83 +191,3 @@ def _status_regressed(old: Run, new: Run, before: Record | None, after: Record) 
     # Another device may well lack the memory, a feature or a peer, but your own kernel must still load there.
     alike = same_gpu(old, new) or old.environment.device == new.environment.device == "cpu"
     return alike or (after.status == "unavailable" and not new.suite.kernel(after.kernel).is_peer)
-
-
-def _speed_changes(old: Run, new: Run, before: Record, after: Record, tolerance: float) -> Iterator[Change]:
-    """No change of the user's can slow a peer, so a peer's times are not judged."""
-    if old.environment.device != new.environment.device or mixed_pacings(old.suite, new.suite):
-        return
-    if new.suite.kernel(after.kernel).is_peer:
-        return
-    if paired(old, new):
-        yield from _paired_change(before, after, tolerance)
-        return
-    for baseline in dict.fromkeys((after.baseline, before.baseline)):
-        was, now = _speedup(old, before, baseline), _speedup(new, after, baseline)
-        if was and now:
-            if baseline != after.kernel:
-                cost = _ratio(was, now, 0 if card_of(old, before) == card_of(new, after) else _BETWEEN_CARDS)
-                crosses = crosses_precisions(after, new.record(after.case_id, baseline))
-                outcome = _outcome(cost, tolerance)
-                yield Change(after, "speedup", outcome, was.value, now.value, cost, f"over {baseline}", crosses)
-            break
-    else:
-        yield Change(after, "speedup", "unsure", note="no baseline ran it in both runs")
-    if (
-        on_one_card(old, new, before, after)
-        and before.timing == after.timing
-        and before.samples_us
-        and after.samples_us
-    ):
-        was, now = median(before.samples_us), median(after.samples_us)
-        cost = _ratio(now, was)
-        yield Change(after, "latency_us", _outcome(cost, tolerance), was.value, now.value, cost)
-
-
-def _paired_change(before: Record, after: Record, tolerance: float) -> Iterator[Change]:
-    if (cost := paired_speedup(after.samples_us, before.samples_us)) is None or not before.latency_us:
-        return
-    value, low, high = cost
-    widened = Estimate(value, *(end and value * (end / value) ** _PAIRED_WIDENING for end in (low, high)))
-    outcome = _outcome(widened, max(tolerance, PAIRED_FLOOR_US / before.latency_us))
-    note = "" if before.timing == after.timing else f"timing was {before.timing}, now {after.timing}"
-    yield Change(after, "latency_us", outcome, before.latency_us, after.latency_us, cost, note)
-
-
-def _speedup(run: Run, record: Record, baseline: str) -> Estimate | None:
-    if baseline == record.baseline:
-        return stored_speedup(record)
-    other = run.record(record.case_id, baseline)
-    return record.speedup_over(other) if other else None
-
-
-def _ratio(top: Estimate, bottom: Estimate, drift: float = 0) -> Estimate:
-    """The runs are independent, so the half-widths of their intervals add in squares, on a log scale."""
-    value = top.value / bottom.value
-    if not (top.low and top.high and bottom.low and bottom.high):
-        return Estimate(value, None, None)
-    down = math.hypot(math.log(top.value / top.low), math.log(bottom.high / bottom.value), drift)
-    up = math.hypot(math.log(top.high / top.value), math.log(bottom.value / bottom.low), drift)
-    return Estimate(value, value * math.exp(-down), value * math.exp(up))
-
-
-def _outcome(cost: Estimate, tolerance: float) -> Outcome:
-    limit = 1 + tolerance
-    if math.isnan(cost.value) or (cost.low is not None and cost.low > limit):
-        return "regressed"
-    if cost.high is not None and cost.high < 1 / limit:
-        return "improved"
-    return "unsure" if cost.value > limit else "unchanged"
-
-
-def _error_changes(before: Record, after: Record, tolerance: float) -> Iterator[Change]:
-    was, now = before.rel_error, after.rel_error
-    if was is None or not math.isfinite(was):
-        return
-    if now is None or not math.isfinite(now):
-        yield Change(after, "rel_error", "regressed", was, note=f"now {'not measured' if now is None else now}")
-        return
-    # The inputs are seeded, so an error has no interval.
-    ratio = max(now, _ERROR_FLOOR) / max(was, _ERROR_FLOOR)
-    outcome = _outcome(Estimate(ratio, ratio, ratio), tolerance)
-    yield Change(after, "rel_error", outcome, was, now, Estimate(ratio, None, None))

@@ -71,7 +71,6 @@ def differences(old: Run, new: Run) -> list[str]:
         "Kernel definitions": sorted(name for name in kernels if old.suite.kernels[name] != new.suite.kernels[name]),
     }
     notices += [f"{title} differ: {'; '.join(items)}." for title, items in groups.items() if items]
-    notices += [f"The {age} run is unfinished." for age, run in (("old", old), ("new", new)) if run.pending_cases()]
     return notices
 
 

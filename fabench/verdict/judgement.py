@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fabench.errors import Exit
 from fabench.results import FAILING_STATUSES, Record, Run
+from fabench.verdict import evidence
 from fabench.verdict.advice import Advice, advise
 from fabench.verdict.gates import GateResult, judge_gate
 from fabench.verdict.wording import count
@@ -14,41 +15,50 @@ from fabench.verdict.wording import count
 class Verdict:
     gates: list[GateResult]
     faults: list[Record]  # wrong, crashed or timeout: these fail the run
-    absent: list[Record]  # unsupported, unavailable or oom: these fail only a gate that needs them
+    absent: list[Record]  # unsupported, unavailable or oom: these count as not covered
     advice: list[Advice]
     notices: list[str]  # what a reader must know before trusting the figures
     gaps: tuple[str, ...] = ()  # under --strict: what was skipped or not measured, which then fails the run
+    obstacles: tuple[str, ...] = ()  # what the run lacks for any pass: a kernel that never ran, a shard, its end
+    timed: int = 0  # records
+    not_covered: tuple[str, ...] = ()
+    shard: str | None = None  # such as `2/4`, where the verdict is on that part alone
 
     @property
     def passed(self) -> bool:
-        return not (self.faults or self.gaps) and all(result.outcome != "failed" for result in self.gates)
+        return self.exit_code == Exit.OK
 
     @property
     def exit_code(self) -> Exit:
-        return Exit.OK if self.passed else Exit.FAILED
+        failed = [result for result in self.gates if result.outcome == "failed"]
+        # A gate that fails for want of a figure says no more than the obstacle does.
+        if self.obstacles and not (self.faults or any(result.estimate for result in failed)):
+            return Exit.COULD_NOT_RUN
+        return Exit.FAILED if self.faults or self.gaps or failed else Exit.OK
 
     @property
     def headline(self) -> str:
-        """Such as `FAILED: 5 gates passed, 1 failed (1 close); 2 records wrong`."""
+        """Such as `FAILED: 5 gates passed, 1 failed; 9 records timed and checked; not covered: 2 records oom`."""
         outcomes = [result.outcome for result in self.gates]
         gates = [f"{count(outcomes.count('passed'), 'gate')} passed" if outcomes else "no gates"]
         gates += [f"{outcomes.count(outcome)} {outcome}" for outcome in ("failed", "skipped") if outcome in outcomes]
         close = sum(result.close for result in self.gates)
-        statuses = [record.status for record in self.faults + self.absent]
-        records = [f"{count(statuses.count(status), 'record')} {status}" for status in dict.fromkeys(statuses)]
-        parts = [", ".join(gates) + (f" ({close} close)" if close else ""), *records]
+        faults = Counter(record.status for record in self.faults)
+        parts = [*self.obstacles, ", ".join(gates) + (f" ({close} close)" if close else "")]
+        parts += [f"{count(number, 'record')} {status}" for status, number in faults.items()]
+        parts += [f"{count(self.timed, 'record')} timed and checked"]
+        parts += [f"not covered: {', '.join(self.not_covered)}"] if self.not_covered else []
         parts += [f"--strict allows no {' or '.join(self.gaps)}"] if self.gaps else []
-        return f"{'PASSED' if self.passed else 'FAILED'}: {'; '.join(parts)}"
+        parts += [f"this is shard {self.shard}, and `fabench merge` judges the whole"] if self.shard else []
+        word = {Exit.OK: "PASSED", Exit.FAILED: "FAILED", Exit.COULD_NOT_RUN: "INCOMPLETE"}[self.exit_code]
+        return f"{word}: {'; '.join(parts)}"
 
 
 def judge(run: Run, strict: bool = False) -> Verdict:
     gates = [judge_gate(run, workload, gate) for workload in run.suite.workloads for gate in workload.gates]
     absent = [record for record in run.records if record.status not in ("ok", *FAILING_STATUSES)]
-    gaps = {
-        "skipped gate": any(result.outcome == "skipped" for result in gates),
-        "missing record": bool(absent),
-        "unfinished run": not run.finished,
-    }
+    gaps = {"skipped gate": any(result.outcome == "skipped" for result in gates), "missing record": bool(absent)}
+    selection = run.info.selection
     return Verdict(
         gates=gates,
         faults=[record for record in run.records if record.status in FAILING_STATUSES],
@@ -56,6 +66,10 @@ def judge(run: Run, strict: bool = False) -> Verdict:
         advice=advise(run, gates),
         notices=_notices(run),
         gaps=tuple(name for name, found in gaps.items() if found and strict),
+        obstacles=(*evidence.missing_parts(run), *evidence.idle_kernels(run), *evidence.unprofiled_gates(run)),
+        timed=sum(record.status == "ok" for record in run.records),
+        not_covered=tuple(evidence.not_covered(run)),
+        shard=f"{selection.shards[0]}/{selection.shard_count}" if evidence.is_shard(run) else None,
     )
 
 
@@ -63,10 +77,6 @@ def _notices(run: Run) -> list[str]:
     notices = []
     if run.environment.device == "cpu":
         notices.append("No speed result: these are wall times on a CPU, where Triton's kernels run in its interpreter.")
-    if pending := len(run.pending_cases()):
-        notices.append(f"Unfinished: {pending:,} of {count(len(run.cases), 'case')} to go. Run it with --resume.")
-    if len(run.cases) < (total := len(run.suite.cases)):
-        notices.append(f"Partial: --only or --shard chose {len(run.cases):,} of the suite's {count(total, 'case')}.")
     if run.environment.exclusive and any(spec.call for spec in run.suite.kernels.values()):
         notices.append("The GPU's compute mode allows one process, so your kernels shared it with the others.")
     caveats = Counter((each.kernel, each.reason) for each in run.records if each.status == "ok" and each.reason)

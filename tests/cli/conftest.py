@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from fabench.cli import main
 from fabench.results import Environment, Record, RunInfo, RunWriter
 from fabench.suite import Selection, parse_suite
+from tests.cli.clock import Clock
 
 SUITE = """
 name: stored
@@ -25,6 +26,19 @@ def fabench(tmp_path, monkeypatch):
     """Runs a command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     return lambda *args: CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+
+
+@pytest.fixture
+def clock(monkeypatch, tmp_path_factory):
+    return Clock(monkeypatch, tmp_path_factory.mktemp("costs"))
+
+
+@pytest.fixture
+def ab(fabench, clock, tmp_path, monkeypatch):
+    """In a folder that is to become a repository."""
+    (tmp_path / "my repo").mkdir()
+    monkeypatch.chdir(tmp_path / "my repo")
+    return lambda *args: fabench("ab", *args, "--device", "cpu")
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from fabench.results import read_run
+from fabench.results import RunWriter, read_run
 from fabench.runner.sources import code_sources, input_sources
 from fabench.suite import parse_suite
+from tests.cli.repositories import write
 
 KERNEL = "from fused_mqa.reference import attention as attend\ndef later():\n    import helper\n"
 SUITE = "workloads: [{name: w, seq_len: [8, 16], heads: 2, head_dim: 16, kernels: sdpa}]"
@@ -53,26 +54,67 @@ def test_the_sources_are_the_files_that_a_kernel_imports_builds_or_reads(tmp_pat
     assert {*code_sources(suite), *input_sources(suite)} == {*texts, "fused_mqa"} - {"pkg/unused.py"}
 
 
-@pytest.mark.parametrize(
-    ("stored", "words"),
-    [({"only": "=4K"}, "skipped gate"), ({"status": "unavailable"}, "missing record"), ({}, "unfinished run")],
-)
-def test_strict_fails_what_was_not_judged(fabench, store, suite_text, stored, words):
-    results = store("run", **stored) / "results.jsonl"
-    Path("no-gates.yaml").write_text(suite_text.partition("    gates:")[0])
-    if not stored:
-        results.write_text("".join(results.read_text().splitlines(keepends=True)[:2]))
-    command = ("gate", "run") if "only" in stored else ("gate", "run", "--suite", "no-gates.yaml")
-    assert fabench(*command).exit_code == 0
-    result = fabench(*command, "--strict")
-    assert (result.exit_code, f"--strict allows no {words}" in result.output) == (1, True)
+def test_the_sources_hold_every_function_that_a_suite_names(tmp_path):
+    names = ["call", "plan", "prepare", "mask", "score"]
+    write({f"{name}.py": "" for name in names}, tmp_path)
+    own, of_case = (", ".join(f"{name}: '{name}.py:f'" for name in part) for part in (names[:3], names[3:]))
+    text = f"kernels: {{a: {{{own}}}}}\nworkloads: [{{seq_len: 8, {of_case}, kernels: a}}]"
+    assert set(code_sources(parse_suite(text, tmp_path / "s.yaml"))) == {*(f"{name}.py" for name in names), "fused_mqa"}
 
 
-def test_strict_fails_a_merge_that_lacks_a_shard_and_says_so_in_junit(fabench, store):
-    store("first", shards=(1,), shard_count=2)
-    assert fabench("merge", "first", "--out", "loose").exit_code == 0
-    assert fabench("merge", "first", "--out", "strict", "--strict").exit_code == 1
-    assert 'failures="1"' in Path("strict/junit.xml").read_text()
+@pytest.mark.long
+def test_resume_goes_by_the_files_that_the_worker_loaded_however_it_found_them(fabench, files):
+    kernel = """
+import importlib, pathlib, runpy, sys, time
+from fused_mqa.reference import attention
+sys.path.insert(0, "lib")
+pathlib.Path("generated.py").write_text(f"STAMP = {time.time()}")
+runpy.run_path("generated.py")
+def attend(q, k, v, causal):
+    importlib.import_module("tiles" if q.shape[1] == 8 else "long_tiles")
+    return attention(q, k, v, causal=causal)
+"""
+    write({"k.py": kernel, "lib/tiles.py": "", "lib/long_tiles.py": "", "lib/unused.py": ""})
+    sweep = (*SWEEP, "mine=k.py:attend", "--out", "run", "--resume")
+    assert fabench(*sweep).exit_code == 0
+    assert set(read_run("run").info.loaded) == {"k.py", "lib/tiles.py", "lib/long_tiles.py"}
+    write({"lib/unused.py": "TILE = 2"})
+    assert fabench(*sweep).exit_code == 0
+    write({"lib/long_tiles.py": "TILE = 2"})
+    result = fabench(*sweep)
+    assert (result.exit_code, "lib/long_tiles.py has changed" in result.output) == (2, True)
+
+
+def test_shards_that_loaded_two_versions_of_a_file_are_not_merged(fabench, store):
+    for shard, loaded in enumerate([{}, {"a.py": "1"}, {"a.py": "2"}], 1):
+        info = read_run(folder := store(str(shard), shards=(shard,), shard_count=3)).info
+        with RunWriter(folder, info, resume=True) as writer:
+            writer.add_loaded(loaded)
+    assert "a.py has changed" in fabench("merge", 1, 2, 3, "--out", "whole").output
+
+
+def test_a_kernel_that_cannot_be_imported_is_no_pass(fabench, files):
+    Path("k.py").write_text("import a_package_that_is_not_there")
+    result = fabench(*SWEEP, "mine=k.py:attend", "--out", "run")
+    assert result.exit_code == 2
+    assert "a_package_that_is_not_there" in result.output.splitlines()[-1]
+
+
+def test_strict_fails_a_skipped_gate(fabench, store):
+    store("run", only="=4K")
+    assert fabench("gate", "run").exit_code == 0
+    result = fabench("gate", "run", "--strict")
+    assert (result.exit_code, "--strict allows no skipped gate" in result.output) == (1, True)
+
+
+@pytest.mark.parametrize("flags", [(), ("--strict",)])
+def test_a_merge_that_lacks_a_shard_is_no_pass_until_it_is_merged_again(fabench, store, flags):
+    first, second = (store(f"shard{k}", shards=(k,), shard_count=2) for k in (1, 2))
+    for command in (("merge", first, "--out", "half"), ("gate", "half"), ("compare", first, "half")):
+        result = fabench(*command, *flags)
+        assert (result.exit_code, "the merge lacks 1 of 2 shards" in result.stdout.splitlines()[-1]) == (2, True)
+    assert 'failures="0"' not in Path("half/junit.xml").read_text()
+    assert fabench("merge", "half", second, "--out", "whole", *flags).exit_code == 0
 
 
 def test_a_sweep_is_not_judged_against_a_run_of_another_pacing(fabench, store):

@@ -62,8 +62,7 @@ def test_only_merged_shards_can_fail_an_average(fabench, store, tmp_path):
     shards = [store(f"shard{k}", fused_us=150, shards=(k,), shard_count=2) for k in (1, 2)]
     assert fabench("gate", shards[0]).exit_code == 0
     half = fabench("merge", shards[0], "--out", "whole")
-    assert half.exit_code == 0
-    assert "1 of 2 shards" in half.output
+    assert half.exit_code == 2
     assert fabench("merge", *shards, "--out", "whole").exit_code == 2
     assert fabench("merge", *shards, "--out", "whole", "--force").exit_code == 1
     assert names(tmp_path / "whole") >= REPORTS

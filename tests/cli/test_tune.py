@@ -5,6 +5,8 @@ import pytest
 
 from fabench.results import Record, read_run
 from fabench.runner import Bench
+from tests.cli.clock import TAKES
+from tests.cli.repositories import suite as suite_of
 
 SUITE = """
 baseline: sdpa
@@ -63,17 +65,19 @@ def test_it_keeps_an_existing_table_and_says_when_there_is_nothing_to_tune(faben
 
 
 @pytest.mark.long
-def test_it_finds_the_fastest_right_variant_of_a_users_kernel_in_one_process(fabench):
-    Path("k.py").write_text("""
-import os, pathlib, time
+def test_it_finds_the_fastest_right_variant_of_a_users_kernel_in_one_process(fabench, clock):
+    Path("k.py").write_text(
+        TAKES
+        + """
 from fused_mqa.reference import attention
 def attend(q, k, v, causal, ms):
     pathlib.Path(f"{os.getpid()}.pid").touch()
     if ms == 1:
         raise NotImplementedError
-    time.sleep(ms / 1e3)
+    takes(ms)
     return attention(q, k, v, causal=causal) * (ms > 0)
-""")
+"""
+    )
     Path("suite.yaml").write_text("""
 kernels: {mine: {call: "k.py:attend", args: {ms: [0, 1, 21, 2, 20]}}}
 workloads: [{seq_len: 8, heads: 1, head_dim: 16, kernels: mine}]
@@ -83,3 +87,15 @@ workloads: [{seq_len: 8, heads: 1, head_dim: 16, kernels: mine}]
     assert " us with ms=2, " in result.stdout and "(5 variants, 1 WRONG, 1 unsupported)" in result.stdout
     assert [each["settings"] for each in json.loads(Path("tuning.json").read_text())["variants"]] == [{"ms": 2}]
     assert len(list(Path().glob("*.pid"))) == 2  # the heats and the final
+
+
+@pytest.mark.long
+def test_a_kernel_of_which_no_variant_runs_is_no_pass_and_leaves_no_table(fabench):
+    Path("k.py").write_text("def attend(q, k, v, causal, ms): raise NotImplementedError")
+    Path("suite.yaml").write_text(suite_of('call: "k.py:attend", args: {ms: [1, 2]}'))
+    result = fabench(*TUNE)
+    assert (result.exit_code, "no variant of mine ran" in result.stderr, Path("tuning.json").exists()) == (
+        2,
+        True,
+        False,
+    )

@@ -18,6 +18,7 @@ from fabench.report.document import Cell, Document, Plot, Section
 from fabench.report.markdown import MOST_CHARACTERS, render_markdown
 from fabench.report.terminal import print_run
 from fabench.results import RunWriter, read_run, write_file
+from fabench.suite import Selection
 from fabench.verdict import compare, judge
 from tests.verdict.runs import CPU, make_run, timed
 
@@ -68,7 +69,10 @@ def no_plots(monkeypatch):
 def written(tmp_path_factory):
     cases = [{"kv_len": length} for length in (1024, 2048, 4096)] + [{"op": "decode", "batch": 8, "kv_len": 4096}]
     cases += [{"kv_len": 4096, "inputs": "outliers", "outlier_share": share} for share in (1e-4, 1e-3, 1e-2)]
-    run, folder = make_run(KERNELS, GATES, cases=cases), tmp_path_factory.mktemp("run")
+    run, folder = (
+        make_run(KERNELS, GATES, cases=cases, selection=Selection(profile=False)),
+        tmp_path_factory.mktemp("run"),
+    )
     return folder, *write(run, folder, history=[run])
 
 
@@ -85,7 +89,9 @@ def test_every_plot_is_written_linked_and_embedded(written):
 
 def test_the_verdict_comes_first(written):
     for page in (rendered(written[1]), Page(written[2].partition("<body>")[2])):
-        assert [text for text in page.texts if text][1] == "FAILED: 1 gate passed, 1 failed, 1 skipped"
+        assert [text for text in page.texts if text][
+            1
+        ] == "FAILED: 1 gate passed, 1 failed, 1 skipped; 28 records timed and checked"
 
 
 def test_only_what_failed_the_summary_and_the_speedup_plot_are_unfolded(written):
@@ -175,7 +181,7 @@ def test_hostile_names_stay_text(tmp_path):
 
 def test_a_run_without_records_still_gets_reports(tmp_path):
     markdown, _, _ = write(make_run({"fa3": None, "fused": None}, GATES[:1]), tmp_path)
-    assert "Unfinished: 3 of 3 cases" in markdown
+    assert "INCOMPLETE: 3 of 3 cases" in markdown
 
 
 def test_a_large_run_fits_a_pull_request(tmp_path, no_plots):

@@ -29,7 +29,7 @@ def test_no_figure_is_cut_at_any_usual_width(width):
     assert {"55.5", "1.80x†", "1,189", "5.4e-2", "12.3", "97.5"} <= set(row)
     assert ("81.0" in row) == (width == 120)
     assert not any("…" in line for line in lines)
-    assert lines[-1] == "PASSED: no gates; 2 records unsupported"
+    assert lines[-1] == "PASSED: no gates; 4 records timed and checked; not covered: 2 records unsupported"
 
 
 @pytest.mark.parametrize("function", [terminal.print_run, terminal.print_verdict])
@@ -80,6 +80,12 @@ def test_a_comparison_ends_with_its_verdict():
     text = printed(terminal.print_comparison, compare(make_run({"fused": timed(50)}), make_run({"fused": timed(60)})))
     assert "+20.0% time" in text
     assert text.splitlines()[-1].startswith("REGRESSED")
+
+
+def test_a_run_that_fails_keeps_the_last_line_from_a_comparison_that_passes():
+    run = make_run({"fused": timed(50)}, [{"metric": "speedup", "min": 9}])
+    text = printed(lambda console: terminal.print_comparison(compare(run, run), console, judge(run)))
+    assert [line.split()[0] for line in text.splitlines()[-2:]] == ["NO", "FAILED:"]
 
 
 def test_launches():

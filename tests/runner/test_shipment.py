@@ -18,6 +18,8 @@ FILES = {
     "suites/qkv.safetensors": "tensors",
     "above.py": "# above",
     "absolute.py": "# absolute",
+    "plan.py": "# plan",
+    "suites/masks.py": "# masks",
     "here/flag.py": "# flag",
     "here/table.json": "{}",
     "lib/elsewhere_pkg/__init__.py": "",
@@ -27,8 +29,8 @@ SUITE = """
 baseline: sdpa
 kernels:
   a: {call: "my kernel.py:f", prepare: "../above.py:f"}
-  b: {call: "ROOT/absolute.py:f"}
-workloads: [{seq_len: 8, inputs: {file: qkv.safetensors}, kernels: [a, b]}]
+  b: {call: "ROOT/absolute.py:f", plan: "ROOT/plan.py:f"}
+workloads: [{seq_len: 8, mask: "masks.py:f", inputs: {file: qkv.safetensors}, kernels: [a, b]}]
 """
 
 
@@ -57,6 +59,15 @@ def test_a_machine_without_the_files_gets_them_and_no_others(shipment, tmp_path)
 def test_a_machine_that_has_the_files_uses_them_in_place(shipment, tmp_path):
     assert shipment.unpack(tmp_path / "node").resolve("private.txt").is_file()
     assert not (tmp_path / "node").exists()
+
+
+def test_a_machine_that_does_not_see_a_built_kernel_is_refused(shipment, tmp_path):
+    (tmp_path / "driver/suites/s.yaml").write_text(SUITE.replace("prepare:", "build: make, prepare:"))
+    built = Shipment.pack(load_suite("../suites/s.yaml"))
+    assert built.unpack(tmp_path / "node").folder == tmp_path / "driver/suites"
+    (tmp_path / "driver/suites/csrc/k.cuh").unlink()
+    with pytest.raises(MachineError, match="a is built where the sweep starts"):
+        built.unpack(tmp_path / "node")
 
 
 def test_a_machine_with_other_kernels_is_refused_by_name(shipment):

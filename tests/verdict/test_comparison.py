@@ -167,12 +167,12 @@ def test_a_mended_record_is_an_improvement():
     assert found(compare(run({"status": "wrong"}), run(timed(50))), "improved") == {("fused", "status")}
 
 
-def test_new_and_missing_cases_are_listed_and_fail_nothing():
+def test_new_and_missing_cases_are_counted():
     old, new = (run(timed(50), cases=[{"kv_len": 4096}, {"kv_len": length}]) for length in (1024, 2048))
     comparison = compare(old, new)
     assert {record.case_id for record in comparison.added} == {"w/seq_len=2K"}
     assert {record.case_id for record in comparison.missing} == {"w/seq_len=1K"}
-    assert comparison.headline == "NO REGRESSION in 2 records; 2 new; 2 missing"
+    assert comparison.headline == "NO REGRESSION in 2 records; a slowdown of over 3% is ruled out; 2 new; 2 missing"
     assert compare(old, new, strict=True).headline.startswith("FAILED: --strict allows no missing record")
 
 

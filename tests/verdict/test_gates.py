@@ -39,7 +39,7 @@ def test_a_failed_gate_names_its_worst_case_and_fails_the_run():
     verdict = judge(make_run(RISING, [{"metric": "speedup", "min": 3}]))
     assert verdict.gates[0].detail == "fails on 2 of 3 cases; worst: w/seq_len=4K"
     assert verdict.exit_code == 1
-    assert verdict.headline == "FAILED: 0 gates passed, 1 failed"
+    assert verdict.headline == "FAILED: 0 gates passed, 1 failed; 6 records timed and checked"
 
 
 def test_vs_pairs_speeds_and_divides_errors():
@@ -115,7 +115,7 @@ def test_a_shard_judges_its_own_cases_and_skips_averages():
     assert "2 skipped" in each.detail
     verdict = judge(make_run(RISING, [{"metric": "speedup", "min": 9, "over": "geomean"}], selection=shard))
     assert (verdict.gates[0].outcome, verdict.exit_code) == ("skipped", 0)
-    assert "Partial" in verdict.notices[0]
+    assert "2 of 3 cases left out by --shard" in verdict.headline
 
 
 SRAM = {"metric": "sram_pct", "min": 80}

@@ -13,6 +13,7 @@ from ray.util import ActorPool
 
 from fabench.errors import FabenchError, MachineError
 from fabench.results import Profile, Record
+from fabench.results.digests import edited_files, project_folder
 from fabench.runner.executors.connection import cluster_address, connected
 from fabench.runner.executors.devices import shared_environment
 from fabench.runner.executors.shipment import Shipment
@@ -42,6 +43,7 @@ class RayExecutor(Executor):
         self._cases = cases
         self._shipment = Shipment.pack(suite)
         self._numbers = count()
+        self._loaded: dict[str, str] = {}
         self._places: dict[Actor, Place] = {}  # of the actors that work
         self._opening: dict[Reference, Actor] = {}
         self._stack = ExitStack()
@@ -59,6 +61,10 @@ class RayExecutor(Executor):
     @property
     def sources(self) -> dict[str, str]:
         return self._shipment.sources
+
+    @property
+    def loaded(self) -> dict[str, str]:
+        return self._loaded
 
     def compile(self, cases: Sequence[Case], progress: SweepProgress) -> None:
         if self._kind == "cuda":
@@ -90,7 +96,8 @@ class RayExecutor(Executor):
             for reference in _ready(flying):
                 actor, case = flying.pop(reference)
                 try:
-                    records = _result(reference)
+                    records, loaded = _result(reference)
+                    self._add_loaded(loaded, records[0].device)
                 except _Lost:
                     # The pool may hand one more case to an actor that is known to be lost, which costs it nothing.
                     place = self._replace(actor)
@@ -117,6 +124,15 @@ class RayExecutor(Executor):
 
     def close(self) -> None:
         self._stack.close()
+
+    def _add_loaded(self, loaded: dict[str, str], device: str | None) -> None:
+        """Those that this machine has too. A node's own copy of a file that was not shipped must be the same."""
+        project = project_folder(self._suite)
+        new = {name: each for name, each in loaded.items() if self._loaded.get(name) != each}
+        new = {name: each for name, each in new.items() if (project / name).is_file()}
+        if others := edited_files(self._suite, {name: new[name] for name in new.keys() - self.sources.keys()}):
+            raise MachineError(f"{device} has another version of {', '.join(others)} than this machine")
+        self._loaded |= new
 
     def _open(self, workers: int) -> None:
         actors = [self._request() for _ in range(workers)]

@@ -10,6 +10,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from fabench.errors import MachineError
+from fabench.lifetime import scratch_folder, sigterm_unwinds
 from fabench.runner.executors.devices import ALL, local_devices
 
 _CONNECT_S = 10.0
@@ -31,7 +32,11 @@ def cluster_address() -> str | None:
 def connected(device: str, shipped_bytes: int) -> Iterator[tuple[str, int]]:
     """Gives `cuda` or `cpu`, and how many workers of that kind `device` asks for."""
     address = cluster_address()
-    with _joined(address, device) if address else _started(device, shipped_bytes) as workers:
+    with (
+        mock.patch("ray._private.utils.set_sigterm_handler"),  # Ray's own would exit 1 at once
+        _joined(address, device) if address else _started(device, shipped_bytes) as workers,
+        sigterm_unwinds(),  # again, since Ray's core puts a handler in front that aborts after three seconds
+    ):
         yield workers
 
 
@@ -56,7 +61,7 @@ def private_start() -> Iterator[None]:
 def _started(device: str, shipped_bytes: int) -> Iterator[tuple[str, int]]:
     kinds, indices = zip(*(name.split(":") for name in local_devices(device)), strict=True)
     kind, count = kinds[0], len(kinds)
-    with private_start():
+    with private_start(), scratch_folder("ray-", os.environ.get("RAY_TMPDIR")) as scratch:
         import ray
 
         if kind == "cuda" and device != ALL:
@@ -64,6 +69,7 @@ def _started(device: str, shipped_bytes: int) -> Iterator[tuple[str, int]]:
         try:
             ray.init(
                 "local",
+                _temp_dir=str(scratch),
                 num_cpus=count,
                 num_gpus=count if kind == "cuda" else 0,
                 object_store_memory=_STORE_BYTES + shipped_bytes,

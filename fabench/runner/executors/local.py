@@ -11,6 +11,7 @@ from fabench.results import Profile, Record
 from fabench.results.compatibility import changed_sources
 from fabench.runner.bench import Bench
 from fabench.runner.executors.devices import shared_environment
+from fabench.runner.loaded import named_sources
 from fabench.runner.process import Worker
 from fabench.runner.progress import SweepProgress, remark
 from fabench.runner.sweep import Executor
@@ -42,6 +43,11 @@ class LocalExecutor(Executor):
     @property
     def sources(self) -> dict[str, str]:
         return self._sources
+
+    @property
+    def loaded(self) -> dict[str, str]:
+        files = (each for worker in list(self._workers) for each in worker.loaded.copy().items())
+        return named_sources(self._suite, files)
 
     def compile(self, cases: Sequence[Case], progress: SweepProgress) -> None:
         self._benches[0].compile(cases, progress)  # the devices share one cache

@@ -8,7 +8,9 @@ from typing import Self
 
 from fabench.errors import MachineError
 from fabench.revisions.imports import is_installed
-from fabench.runner.sources import NATIVE_SUFFIXES, code_files, code_sources, input_files, input_sources
+from fabench.revisions.native import NATIVE_SUFFIXES
+from fabench.runner.building import command_of, kernels_of
+from fabench.runner.sources import code_files, code_sources, input_files, input_sources
 from fabench.suite import KernelSpec, Suite
 
 _TUNING = "FUSED_MQA_TUNING"
@@ -35,6 +37,9 @@ class Shipment:
         folders = {path.parent for path in code if path.suffix in NATIVE_SUFFIXES}
         paths = [*code, *(path for folder in folders for path in folder.iterdir() if path.suffix in NATIVE_SUFFIXES)]
         paths += input_files(suite).values()
+        # A mask's name is part of its case's id, so it is also shipped under that name, which may be a link.
+        places = {target.rpartition(":")[0] for case in suite.cases for target in case.functions}
+        paths += [suite.resolve(place) for place in places if place.endswith(".py")]
         variables = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
         if table := variables.get(_TUNING):
             variables[_TUNING] = os.path.abspath(table)
@@ -62,6 +67,11 @@ class Shipment:
             return path if in_place else scratch / path.relative_to(path.anchor)
 
         suite = self.suite
+        if not in_place and (built := [spec.name for spec in kernels_of(suite) if command_of(spec)]):
+            raise MachineError(
+                f"{built[0]} is built where the sweep starts, and this node does not see those files. "
+                "Every node needs the repository at the same path, as on a shared file system"
+            )
         if not in_place:
             for folder in (self.cwd, suite.resolve("."), *(path.parent for path in self.files)):
                 moved(folder).mkdir(parents=True, exist_ok=True)
@@ -86,7 +96,7 @@ class Shipment:
 def _named_from_home(suite: Suite, spec: KernelSpec) -> KernelSpec:
     """An absolute path, or one through a link, would not lead to the unpacked file."""
     home, targets = suite.home_of(spec).resolve(), {}
-    for key, target in (("call", spec.call), ("prepare", spec.prepare)):
+    for key, target in (("call", spec.call), ("plan", spec.plan), ("prepare", spec.prepare)):
         place, _, function = (target or "").rpartition(":")
         if place.endswith(".py"):
             targets[key] = f"{os.path.relpath((home / Path(place).expanduser()).resolve(), home)}:{function}"

@@ -1,13 +1,13 @@
 """What a Ray actor runs: the `Bench` of one device. Kernels run in its workers, as on one machine."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import ray
 
 from fabench.errors import MachineError
+from fabench.lifetime import scratch_folder
 from fabench.results import Environment, Profile, Record
 from fabench.runner.bench import Bench
 from fabench.runner.executors.shipment import Shipment
@@ -28,9 +28,9 @@ class Station:
         context = ray.get_runtime_context()
         index = context.get_accelerator_ids()["GPU"][0] if kind == "cuda" else number
         name = f"{ray.util.get_node_ip_address()}/{kind}:{index}"
-        self._scratch = tempfile.TemporaryDirectory(prefix="fabench-node-")
-        self._suite = shipment.unpack(Path(self._scratch.name).resolve())
+        self._stack = ExitStack()
         try:
+            self._suite = shipment.unpack(self._stack.enter_context(scratch_folder("fabench-node-")))
             self._bench = Bench(self._suite, cases, kind)
         except MachineError as error:
             raise MachineError(f"on {name}, {error}") from None
@@ -41,9 +41,10 @@ class Station:
     def compile(self, cases: Sequence[Case]) -> None:
         precompile(self._suite, cases, "cuda")
 
-    def measure(self, case: Case) -> list[Record]:
+    def measure(self, case: Case) -> tuple[list[Record], dict[str, str]]:
+        """With the digests of the files that the workers have loaded."""
         try:
-            return self._bench.measure(case)
+            return self._bench.measure(case), self._bench.loaded
         except MachineError as error:  # no worker starts on this device any more
             remark(f"{self._bench.name}: {error}")
             ray.actor.exit_actor()
@@ -54,4 +55,4 @@ class Station:
 
     def close(self) -> None:
         self._bench.close()
-        self._scratch.cleanup()
+        self._stack.close()

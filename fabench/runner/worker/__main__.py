@@ -5,11 +5,13 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from fabench.errors import FabenchError, MachineError
 from fabench.revisions.imports import enter
-from fabench.runner.protocol import Done, Open
+from fabench.runner.protocol import Done, Open, Slice
+from fabench.runner.worker.loads import Loads
 
 
 def main(connection: Connection) -> None:
@@ -29,9 +31,14 @@ def main(connection: Connection) -> None:
         except ImportError as error:
             raise MachineError(f"cannot import what the kernels need: {error}. Run `fabench doctor`") from None
         server = Server(opening.suite, device, connection.send)
+        suite = opening.suite
+        is_users = any(spec.call for spec in suite.kernels.values()) or any(case.functions for case in suite.cases)
+        loads = Loads() if is_users else None
         connection.send(Done())
         while True:
-            connection.send(server.answer(connection.recv()))
+            done = server.answer(request := connection.recv())
+            # Not between slices, while the GPU waits.
+            connection.send(replace(done, loaded=loads.new()) if loads and not isinstance(request, Slice) else done)
     except FabenchError as error:
         connection.send(Done(error=error, spent=True))
     except Exception:
