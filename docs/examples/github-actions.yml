@@ -1,34 +1,54 @@
-# Copy to .github/workflows/. Needs a self-hosted runner with the label h100, and a GPU to itself.
+# Copy to .github/workflows/ in your own repository, and set the three values under `env`.
+# It needs a self-hosted runner with the label gpu, and that GPU to itself.
+#
+# It runs on pushes, which only people with write access can make, and shows on the pull request of the pushed branch.
+# No workflow can keep a fork from bringing one of its own. Before you add the runner, go to Settings > Actions > General:
+#   public repository:   choose "Require approval for all external contributors", and approve no run that you have not read
+#   private repository:  leave "Run workflows from fork pull requests" off
 name: Attention kernels
 
 on:
   push:
-    branches: [main]
-  pull_request:
+    branches: ["**"]
+
+env:
+  FABENCH: git+https://example.com/fabench.git@COMMIT # where you got fabench, at a fixed commit
+  SUITE: bench.yaml
+  KERNEL: kernel.py:attend
 
 permissions:
   contents: read
 
 jobs:
   measure:
-    # A pull request from a fork would run its code on your machines.
-    if: github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository
-    runs-on: [self-hosted, h100]
-    timeout-minutes: 30
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 2 # a pull request is checked out as a merge, whose first parent is its base
-      - run: make install
+          fetch-depth: 0 # for the commit that the branch started from
+          submodules: recursive
+          persist-credentials: false
+      - name: Install
+        id: install
+        run: |
+          python3 -m venv "$RUNNER_TEMP/venv"
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+          source "$RUNNER_TEMP/venv/bin/activate"
+          # What your kernel needs comes first, so that its torch is the one. A package of yours takes `pip install -e .`
+          if [ -f requirements.txt ]; then pip install -r requirements.txt; fi
+          pip install "$FABENCH"
 
-      - name: Is it right?
-        run: .venv/bin/fabench check fused --op prefill --op decode --out "$RUNNER_TEMP/fabench/check"
-      - name: Does it hold its gates?
-        if: ${{ !cancelled() }}
-        run: .venv/bin/fabench sweep suites/ci.yaml --strict --out "$RUNNER_TEMP/fabench/sweep"
-      - name: Is it slower than before?
-        if: ${{ !cancelled() }}
-        run: .venv/bin/fabench ab suites/ci.yaml HEAD^ --strict --out "$RUNNER_TEMP/fabench/ab"
+      - name: Does it hold its gates? # first, since it runs the suite's `build`
+        run: fabench sweep "$SUITE" --out "$RUNNER_TEMP/fabench/sweep"
+      - name: Is it right on edge cases?
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        run: fabench check "$KERNEL" --out "$RUNNER_TEMP/fabench/check"
+      - name: Is it slower than where the branch started?
+        if: ${{ !cancelled() && steps.install.outcome == 'success' && github.ref_name != github.event.repository.default_branch }}
+        env:
+          MAIN: ${{ github.event.repository.default_branch }}
+        run: fabench ab "$SUITE" "$(git merge-base "origin/$MAIN" HEAD)" HEAD --out "$RUNNER_TEMP/fabench/ab"
 
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
@@ -36,11 +56,12 @@ jobs:
           name: fabench
           path: ${{ runner.temp }}/fabench
 
-  report:
+  report: # apart, so that no kernel's code runs beside a token that can write
     needs: measure
-    if: ${{ !cancelled() && needs.measure.result != 'skipped' }}
+    if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     permissions:
+      contents: read
       pull-requests: write
     steps:
       - uses: actions/download-artifact@v4
@@ -52,9 +73,13 @@ jobs:
             if [ -f "$page" ]; then sed '/^!\[/d' "$page"; echo; fi  # the plots are in the artifact
           done > whole.md
           cat whole.md >> "$GITHUB_STEP_SUMMARY"
-      - name: Post them on the pull request
-        if: github.event_name == 'pull_request'
+      - name: Post them on the branch's pull request
         env:
           GH_TOKEN: ${{ github.token }}
-          PULL_REQUEST: ${{ github.event.pull_request.html_url }}
-        run: head -c 65000 whole.md | gh pr comment "$PULL_REQUEST" --body-file - --edit-last --create-if-none
+          GH_REPO: ${{ github.repository }}
+        run: |
+          number=$(gh pr list --head "$GITHUB_REF_NAME" --json number,isCrossRepository \
+            --jq 'map(select(.isCrossRepository | not))[0].number // empty')
+          if [ -n "$number" ]; then
+            head -c 65000 whole.md | gh pr comment "$number" --body-file - --edit-last --create-if-none
+          fi
