@@ -8,7 +8,7 @@ def test_each_case(case):
     assert_right(attend, case=case)
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import cache
@@ -18,13 +18,15 @@ from unittest import SkipTest
 import torch
 
 from fabench.catalogue.ops import ATTENTION_OPS
-from fabench.check.campaign import Campaign, Scope
+from fabench.check.campaign import Campaign
 from fabench.check.cases import EdgeCase
+from fabench.check.discovery import discover
 from fabench.check.examine import examine
-from fabench.check.features import FEATURES, features_of, named_by, read_combinations
+from fabench.check.features import FEATURES, named_by, read_combinations
 from fabench.check.findings import Checkup, Finding
 from fabench.check.forms import Form, first_calls
 from fabench.check.pairs import Pairing, accepted_edits
+from fabench.check.scope import Examinations, Examiner, Scope
 from fabench.contenders import Contender
 from fabench.contenders.backward import Backward
 from fabench.contenders.user import UserKernel
@@ -54,13 +56,12 @@ def cases(
 ) -> list[EdgeCase]:
     """The cases of each feature alone, and those in which every two meet. `str` of one is its id."""
     scope, on_gpu, found = _scope(op, dtype, head_dim, full, only, skip), _device(device).type == "cuda", []
-    for each in scope.ops:
-        for head_dims in [[width] for width in scope.head_dims] or [[]]:
-            base = first_calls(each, scope.dtypes, head_dims)[0]
-            singles = scope.singles(base, on_gpu)
-            pairing = Pairing(Form(base), accepted_edits(base, singles), scope.skip, full)
-            found += [*singles, *(case for chosen in pairing.plan() for case in pairing.cases(chosen))]
-    return [case for case in found if (only or "") in case.case_id and not _is_skipped(case, scope)]
+    for each, head_dims in scope.starts:
+        base = first_calls(each, scope.dtypes, head_dims)[0]
+        singles = scope.singles(base, on_gpu)
+        pairing = Pairing(Form(base), accepted_edits(base, singles), scope.skip, full)
+        found += [*singles, *(case for chosen in pairing.plan() for case in pairing.cases(chosen))]
+    return [case for case in found if (only or "") in case.case_id and not scope.skips(case)]
 
 
 def assert_right(
@@ -121,19 +122,17 @@ def assert_right(
     return checkup
 
 
-def _one_case(
-    case: EdgeCase, scope: Scope, run: Callable[[Sequence[EdgeCase]], list[Finding]], key: tuple[Any, ...]
-) -> list[Finding]:
-    if _is_skipped(case, scope):
+def _one_case(case: EdgeCase, scope: Scope, examiner: Examiner, key: tuple[Any, ...]) -> list[Finding]:
+    examinations = Examinations(replace(scope, dtypes=[case.dtype]), examiner)
+    if not (found := examinations.of([case])):
         raise SkipTest("a feature of this case is skipped")
-    [finding] = run([case])
-    if finding.status == "ok" or finding.failed:
-        return [finding]
+    if not found[0].refused:
+        return found
     if key not in _forms:
-        _forms[key] = Campaign(replace(scope, dtypes=[case.dtype]), None, run).discover(case.op)[0]
+        _forms[key] = discover(examinations, case.op)[0]
     if (form := _forms[key]) is None:
-        return [finding]
-    return run([nearest]) if not _is_skipped(nearest := form.fitted(_rebased(case, form.base)), scope) else [finding]
+        return found
+    return examinations.of([form.fitted(_rebased(case, form.base))]) or found
 
 
 def _rebased(case: EdgeCase, base: EdgeCase) -> EdgeCase:
@@ -147,10 +146,6 @@ def _rebased(case: EdgeCase, base: EdgeCase) -> EdgeCase:
 @cache
 def _usual_first_call(op: str) -> EdgeCase:
     return first_calls(op, Scope.dtypes)[0]
-
-
-def _is_skipped(case: EdgeCase, scope: Scope) -> bool:
-    return any(each <= features_of(case) | named_by(case.kind) for each in scope.skip)
 
 
 @contextmanager

@@ -27,6 +27,10 @@ class Finding:
     def failed(self) -> bool:
         return self.status in FAILING_STATUSES
 
+    @property
+    def refused(self) -> bool:
+        return not (self.status == "ok" or self.failed)
+
 
 @dataclass(frozen=True)
 class FeatureFindings:

@@ -1,4 +1,4 @@
-"""Finding out which calls a kernel accepts, such as only pages or one query, and fitting other cases to that."""
+"""The forms of call that a kernel may be limited to, such as only pages or one query, and fitting a case to one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,15 +12,6 @@ from fabench.inputs.work import Lengths
 from fabench.suite.case import STEP_PAGE_SIZE, Dtype
 
 _LONGEST_SQUARE = LONG + 2 * WHOLE_TILES  # of a case that is given as many queries as keys
-# What a case gets when a kernel requires that keyword.
-REQUIRED: dict[str, dict[str, Any]] = {
-    "softmax_scale": {"softmax_scale": 0.1},
-    "softcap": {"softcap": 50.0},
-    "window_size": {"window": 2**20},
-    "attention_chunk": {"attention_chunk": 2**20},
-    "sinks": {"sinks": True},
-    **{name: {"kv_dtype": "e4m3"} for name in ("k_descale", "v_descale")},
-}
 
 
 def first_calls(op: str, dtypes: Sequence[Dtype], head_dims: Sequence[int] = ()) -> list[EdgeCase]:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fabench.check.campaign import Scope
 from fabench.check.features import read_combinations
+from fabench.check.scope import Scope
 from fabench.errors import FabenchError, unknown_name
 from fabench.report import terminal
 from fabench.report.checkup import CheckupReport

@@ -130,8 +130,7 @@ class Fa3(Fa3Build):
             function = self._fa3.flash_attn_varlen_func if is_packed(case) else self._fa3.flash_attn_func
         else:
             function = self._fa3.flash_attn_with_kvcache
-            if settings["scheduler_metadata"]:
-                keywords["scheduler_metadata"] = self._metadata(operands, settings)
+            keywords |= self.planned(operands, settings)
             if not settings.get("cache_seqlens", True):
                 del keywords["cache_seqlens"]
         if case.sinks and not _takes(function, "sinks"):
@@ -139,7 +138,9 @@ class Fa3(Fa3Build):
         return partial(function, *operands.qkv, **keywords)
 
     def planner(self, operands: Inputs, settings: Settings) -> Call | None:
-        return partial(self._metadata, operands, settings) if settings.get("scheduler_metadata") else None
+        if not settings.get("scheduler_metadata"):
+            return None
+        return lambda: {"scheduler_metadata": self._metadata(operands, settings)}
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return "fa3", spell(settings)

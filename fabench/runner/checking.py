@@ -7,10 +7,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from queue import SimpleQueue
 
-from fabench.check.campaign import Campaign, Scope
+from fabench.check.campaign import Campaign
 from fabench.check.cases import EdgeCase
 from fabench.check.findings import Checkup, Finding
 from fabench.check.pairs import PAIRS
+from fabench.check.scope import Scope
 from fabench.errors import MachineError
 from fabench.results import Environment
 from fabench.runner.precompile import spare_cores

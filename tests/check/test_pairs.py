@@ -6,10 +6,11 @@ from itertools import combinations, product
 import pytest
 
 from fabench.catalogue.ops import ATTENTION_OPS
-from fabench.check.campaign import Campaign, Scope
+from fabench.check.campaign import Campaign
 from fabench.check.cases import case_of
 from fabench.check.features import FEATURES, features_of
 from fabench.check.findings import Finding
+from fabench.check.scope import Scope
 from fabench.errors import Exit
 from fabench.testing import assert_right, cases
 from tests.gallery.mistaken import tiled

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fabench.check.campaign import Scope
 from fabench.check.features import read_combinations
+from fabench.check.scope import Scope
 from fabench.report.checkup import headline
 from fabench.runner.checking import Checker
 from fabench.suite import KernelSpec
