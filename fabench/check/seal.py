@@ -26,20 +26,18 @@ class Seal:
         places += [(module, name) for module in modules for name in used & vars(builtins).keys()]
         places += [(torch.Tensor, name) for name in dir(torch.Tensor) if name.startswith("__")]
         places += [(owner, name) for owner in BORROWED for name in used if callable(getattr(owner, name, None))]
-        self._entries = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name in places]
+        self._entries = [(owner, vars(owner), name, vars(owner).get(name, _ABSENT)) for owner, name in places]
         self._codes = [(function, function.__code__) for function in functions]
         self._tables = [
             (owner, name, table, copy.copy(table))
-            for owner, name, table in self._entries
+            for owner, _, name, table in self._entries
             if name.isupper() and type(table) in (dict, list, set)
         ]
 
     def broken(self) -> str | None:
         """The name of something that is no longer what it was."""
-        for owner, name, value in self._entries:
-            if (now := owner.__dict__.get(name, _ABSENT)) is not value and not (
-                owner in BORROWED and is_torchs_own(now)
-            ):
+        for owner, namespace, name, value in self._entries:
+            if (now := namespace.get(name, _ABSENT)) is not value and not (owner in BORROWED and is_torchs_own(now)):
                 return f"{owner.__name__}.{name}"
         for function, code in self._codes:
             if function.__code__ is not code:
