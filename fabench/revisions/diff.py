@@ -53,7 +53,7 @@ def unbuilt_sources(changed: Collection[Path], loads: Loads, kernel: str) -> Ite
         yield (
             f"{_some(left)} changed, but neither revision built or compiled that, so both may have run one binary. "
             f"In the suite, give the kernel {kernel} the command that builds it, {_HOW_TO_BUILD}; or `build: none` "
-            "if it needs none of that code"
+            "if it needs none of that code. After --kernel, that is `,build=none`"
         )
 
 

@@ -15,7 +15,7 @@ from fabench.runner.precompile import precompile
 from fabench.runner.process import Worker, WorkerLost
 from fabench.runner.profiling import profile_records
 from fabench.runner.progress import SweepProgress
-from fabench.runner.protocol import Describe, Explore, Load, Problem, Space
+from fabench.runner.protocol import Describe, Explore, Load, LoadMods, Problem, Space
 from fabench.runner.sources import code_sources, input_sources
 from fabench.runner.sweep import Executor
 from fabench.runner.twins import Twins
@@ -136,6 +136,7 @@ class Bench(Executor):
         self._workers.apart = not self.environment.exclusive
         if not self._revisions:  # of which either may lack a kernel
             self._load(workloads)
+            self._load_mods(workloads)
 
     def _load(self, workloads: Sequence[Workload]) -> None:
         """Finds a misspelt function or a missing baseline before anything is measured."""
@@ -155,6 +156,16 @@ class Bench(Executor):
             if problem := problems[workload.baseline]:
                 advice = f"{problem.message} --baseline names another"
                 raise MachineError(f"the baseline {workload.baseline!r} cannot run. {advice}")
+
+    def _load_mods(self, workloads: Sequence[Workload]) -> None:
+        cases = {tuple(case.functions): case for workload in workloads for case in workload.cases if case.functions}
+        for functions, case in cases.items():
+            try:
+                problem = self._workers.of(None).ask(LoadMods(case))
+            except WorkerLost as lost:
+                problem = Problem(f"While it loaded, {lost}.")
+            if problem:
+                raise SuiteError(f"{' or '.join(functions)} cannot be used. {problem.message}")
 
     def _describe(self, worker: Worker) -> Environment:
         try:

@@ -1,6 +1,7 @@
 """The `build` commands of a suite's kernels."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,17 +24,21 @@ def kernels_of(suite: Suite, cases: Sequence[Case] | None = None) -> list[Kernel
     return [suite.kernel(name) for name in dict.fromkeys(name for workload in workloads for name in workload.kernels)]
 
 
-def build_root(suite: Suite) -> Path:
-    """The root of the suite's repository, or outside git the suite's folder."""
-    with suppress(GitError):
-        return repository_of(suite.resolve("."))
-    return suite.resolve(".")
+def builds_by_root(suite: Suite, cases: Sequence[Case] | None = None) -> dict[Path, list[KernelSpec]]:
+    """The kernels that have a command, by the root of their repository. Outside git, that is the suite's folder."""
+    found = defaultdict(list)
+    for spec in filter(command_of, kernels_of(suite, cases)):
+        root = suite.home_of(spec)
+        with suppress(GitError):
+            root = repository_of(root)
+        found[root].append(spec)
+    return found
 
 
 def build_in_place(suite: Suite, cases: Sequence[Case]) -> None:
     """In the working tree, as a sweep and the tuner do."""
-    if specs := [spec for spec in kernels_of(suite, cases) if command_of(spec)]:
-        build(specs, build_root(suite), "the working tree")
+    for root, specs in builds_by_root(suite, cases).items():
+        build(specs, root, "the working tree")
 
 
 def build(specs: Iterable[KernelSpec], root: Path, label: str, variables: Mapping[str, str] | None = None) -> None:

@@ -33,6 +33,13 @@ class Load:
 
 
 @dataclass(frozen=True)
+class LoadMods:
+    """Its result is None, or the `Problem` with this case's mask or score function."""
+
+    case: Case
+
+
+@dataclass(frozen=True)
 class Problem:
     message: str
     misnamed: bool = False
@@ -143,7 +150,7 @@ class Explore:
 
 
 Step = Slice | Energy | Loop | Conclude  # of a case that has been entered
-Request = Open | Describe | Load | Compile | Measure | Enter | Step | Leave | Probe | Explore
+Request = Open | Describe | Load | LoadMods | Compile | Measure | Enter | Step | Leave | Probe | Explore
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fabench.revisions.checkout import working_tree
 from fabench.revisions.git import GitError
 from fabench.revisions.imports import is_installed
 from fabench.revisions.native import NATIVE_SUFFIXES, is_binary, is_source, tracked_sources
-from fabench.runner.building import build_root, command_of, kernels_of
+from fabench.runner.building import builds_by_root, kernels_of
 from fabench.suite import Suite
 
 _LIBRARY = "fused_mqa"
@@ -49,9 +49,10 @@ def code_files(suite: Suite) -> dict[Path, str]:
         else:
             for path, name in _module_files(place, [home, Path.cwd()], home, installed=True):
                 _follow(path, name, [home, Path.cwd()], home, files)
-    if any(map(command_of, specs)):
+    for root, built in builds_by_root(suite).items():
+        home = suite.home_of(built[0]).resolve()
         files = {path: name for path, name in files.items() if not is_binary(path)}
-        files |= {path: os.path.relpath(path, folder) for path in _native_sources(build_root(suite))}
+        files |= {path: os.path.relpath(path, home) for path in _native_sources(root)}
     return files
 
 

@@ -35,10 +35,16 @@ def missing_parts(run: Run) -> list[str]:
 
 
 def idle_kernels(run: Run) -> list[str]:
-    """A phrase for each kernel that was neither timed nor found at fault on any case. Peers may be idle."""
+    """A phrase for each kernel that was neither timed nor found at fault on any case. Peers may be idle.
+
+    A mask or score function that no kernel ran with counts as one too.
+    """
     # A shard's few cases may be just those that a kernel does not support.
     excused = ("ok", *FAILING_STATUSES, *(("unsupported", "oom") if is_shard(run) else ()))
-    kernels = records_by_kernel(run) or {"the suite": run.records}
+    kernels = records_by_kernel(run) or {"the suite": list(run.records)}
+    for record in run.records:
+        for function in record.case.functions:
+            kernels.setdefault(function, []).append(record)
     return [
         f"{kernel} ran on no case ({status_of(records[0])})"
         for kernel, records in kernels.items()

@@ -107,6 +107,16 @@ def test_a_pull_request_can_add_the_first_kernel_and_later_ones(ab):
     assert (later.exit_code, last_line(later).endswith("; 2 new")) == (0, True), later.output
 
 
+@pytest.mark.long
+def test_each_revision_has_its_own_plan_and_a_pull_request_can_add_a_mask(ab):
+    keys = 'call: "k.py:attend", plan: "plan.py:plan"'
+    commit(FILES | {"plan.py": "def plan(q, k, v): return {'extra': 0}", "s.yaml": suite(keys)})
+    masked = suite(keys).replace("seq_len", "mask: [none, 'masks.py:every'], seq_len")
+    write({"masks.py": "def every(b, h, q, kv): return kv >= 0", "s.yaml": masked})
+    write({"plan.py": "def plan(q, k, v): return {'extra': 10}"})
+    assert last_line(ab("s.yaml", "HEAD")) == "REGRESSED: 1 regression in 1 record; 1 new"
+
+
 @pytest.mark.parametrize("outside", [False, True])
 @pytest.mark.long
 def test_a_typed_kernel_is_compared_in_the_users_repository(ab, monkeypatch, outside):

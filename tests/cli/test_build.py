@@ -99,6 +99,12 @@ def test_a_sweep_builds_in_the_root_and_resumes_by_the_sources_and_nothing_else_
     assert (result.exit_code, "csrc/pace.h has changed" in result.output) == (2, True)
 
 
+def test_a_typed_kernel_is_built_in_the_users_repository(ab, fabench):
+    commit(FILES)
+    result = fabench("sweep", "smoke", "--kernel", "mine=k.py:attend,build=pwd; false")
+    assert (result.exit_code, result.stderr.split("\n  ")[-1]) == (2, f"{Path.cwd()}\n")
+
+
 @pytest.mark.long
 def test_a_pull_request_can_add_an_extension_with_its_build(ab):
     commit({"README": ""})

@@ -28,6 +28,17 @@ def test_a_misspelt_function_is_an_error_that_names_it(fabench, files):
     assert not Path("run").exists()
 
 
+def test_a_misspelt_mask_is_an_error_that_names_it(fabench, files):
+    write(
+        {
+            "suites/m.py": "def tree(b, h, q, kv): ...",
+            "suites/s.yaml": SUITE.replace("heads", "mask: 'm.py:tre', heads"),
+        }
+    )
+    result = fabench(*SWEEP, "reference", "--out", "run")
+    assert (result.exit_code, "did you mean 'tree'" in result.output, Path("run").exists()) == (2, True, False)
+
+
 @pytest.mark.long
 def test_an_edited_kernel_is_neither_resumed_nor_merged(fabench, files):
     sweep = (*SWEEP, "mine=k.py:attend", "--shard")

@@ -12,6 +12,8 @@ import pytest
 from fabench.errors import MachineError
 from fabench.results import RunInfo, RunWriter, read_run
 from fabench.runner import Bench
+from fabench.runner.process import Worker
+from fabench.runner.protocol import Enter
 from tests.runner.in_process import write_suite
 
 DEADLY = """
@@ -30,13 +32,22 @@ hangs = on_the_first_case(lambda: time.sleep(600))
 """
 
 
+class Impatient(Worker):
+    """Only the call that hangs has a short timeout, so that a busy host makes no other miss it."""
+
+    def ask(self, request, *notify):
+        hangs = isinstance(request, Enter) and request.kernels == ("hangs",) and request.case.q_len == 16
+        self._timeout_s = 1 if hangs else 600
+        return super().ask(request, *notify)
+
+
 def test_a_kernel_that_ends_or_stalls_its_process_costs_its_own_record_only(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("FLASH_ATTN_VERSION", "3")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     kernels = dict.fromkeys(["right", "exits", "segfaults", "hangs"], "")
-    suite = write_suite(tmp_path, DEADLY, kernels, "seq_len: [16, 32], profile: true", "baseline: right\ntimeout_s: 3")
-    with Bench(suite, suite.cases, "cpu") as bench:
+    suite = write_suite(tmp_path, DEADLY, kernels, "seq_len: [16, 32], profile: true", "baseline: right")
+    with Bench(suite, suite.cases, "cpu", start=Impatient) as bench:
         info = RunInfo(environment=bench.environment, settings=bench.settings, suite=suite)
         with RunWriter(tmp_path / "run", info) as writer:
             bench.sweep(writer)

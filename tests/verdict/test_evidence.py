@@ -55,6 +55,15 @@ def test_a_run_in_which_nothing_ran_is_no_pass():
     assert judge(make_run({"fa3": {"status": "unsupported"}})).exit_code == 2
 
 
+def test_a_mask_that_no_kernel_ran_with_is_no_pass():
+    def fields(case):
+        return {"status": "unsupported", "reason": "it raised"} if case.mask else timed(50)
+
+    cases = [{"kv_len": 8}, {"kv_len": 8, "mask": "masks.py:tree"}]
+    verdict = judge(make_run({"fa3": fields, "fused": fields}, cases=cases))
+    assert verdict.headline.startswith("INCOMPLETE: masks.py:tree ran on no case (unsupported: it raised)")
+
+
 def test_one_case_or_one_variant_is_enough_and_the_rest_is_counted():
     kernels = {
         "a": lambda case: timed(50) if case.kv_len == 4096 else {"status": "oom"},

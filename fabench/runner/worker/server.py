@@ -8,6 +8,7 @@ import torch
 from fabench.check.seal import Seal
 from fabench.contenders import load_contender
 from fabench.inputs.generate import make_inputs
+from fabench.inputs.mods import load_mods
 from fabench.measure.replay import synchronize
 from fabench.refusals import Misnamed, Unavailable
 from fabench.runner import protocol
@@ -35,7 +36,10 @@ class Server:
             case protocol.Describe(), _:
                 return Done(describe_machine(self._device, self._nvml))
             case protocol.Load(kernel), _:
-                return self._load(kernel)
+                self._notify(Running(kernel))
+                return self._load(lambda: load_contender(self._suite, kernel, self._device))
+            case protocol.LoadMods(case), _:
+                return self._load(lambda: load_mods(case, self._suite.resolve(".")))
             case protocol.Probe(), _:
                 return answer_probe(self._suite, request, self._device, self._seal, self._notify)
             case Compile(), _:
@@ -58,10 +62,9 @@ class Server:
                 return self._leave()
         raise TypeError(f"this worker cannot answer {type(request).__name__} now")
 
-    def _load(self, kernel: str) -> Done:
-        self._notify(Running(kernel))
+    def _load(self, load: Callable[[], object]) -> Done:
         try:
-            load_contender(self._suite, kernel, self._device)
+            load()
         except Unavailable as error:
             return Done(Problem(str(error), misnamed=isinstance(error, Misnamed)))
         except (Exception, SystemExit) as error:
