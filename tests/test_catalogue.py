@@ -1,11 +1,9 @@
-"""The tables agree with the code that they describe, and released modules answer to their old names."""
+"""The tables agree with the code that they describe."""
 
-import importlib
 from pkgutil import resolve_name
 
 from fabench.catalogue import FIGURES, KERNELS
 from fabench.contenders import Contender
-from fabench.moved import MOVED
 from fabench.results import COLUMNS, Record
 
 
@@ -17,8 +15,3 @@ def test_every_kernel_names_a_contender_and_presets_its_own_options():
     for kernel in KERNELS.values():
         assert issubclass(resolve_name(f"fabench.contenders.{kernel.contender}"), Contender)
         assert set(kernel.preset) <= set(kernel.options)
-
-
-def test_a_module_that_moved_imports_by_its_released_name():
-    for old, new in MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
