@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from fused_mqa.call.problem import Problem
@@ -171,6 +172,8 @@ def _tile_of_query_rows(shape: DecodeShape, config: KernelConfig, rows: int, loa
     if block_d > 256 and not config.block_k:  # more keys would not fit the registers
         sizes = [32, 16]
     block_k = next((size for size in sizes if shared_bytes(size, prefetch) <= limits.shared_bytes), sizes[-1])
+    if shared_bytes(block_k, prefetch) > limits.shared_bytes and not config.block_q and block_q > _TILE_SIZES[0]:
+        return _tile_of_query_rows(shape, replace(config, block_q=block_q // 2), rows, load, limits)
     is_small = block_q <= 32 and warps <= 4
     return _Tile(block_q, block_k, block_d, prefetch, warps, shared_bytes(block_k, prefetch), is_small)
 

@@ -6,6 +6,7 @@ import torch
 from fused_mqa import KernelConfig, UnsupportedError, fused_mqa_kernel
 from fused_mqa.common import devices
 from fused_mqa.kv_cache import KVCache
+from tests.fused_mqa.decode.test_small_gpus import L4
 from tests.offline import A100, as_gpu, in_compiler
 
 
@@ -126,6 +127,18 @@ def test_the_portable_kernels_fit_an_a100():
     kernels = in_compiler(cache_step, 4, {}, "portable", A100, capability=80)
     assert len(kernels) == 4
     assert all(kernel.shared_bytes <= A100.shared_bytes for kernel in kernels)
+
+
+def wide_chunk(format, limits):
+    cache = KVCache(1, 4096, 4, 256, dtype=torch.bfloat16, device="cpu", format=format, page_size=16)
+    with as_gpu("portable", limits):
+        cache.attend(torch.empty(1, 100, 8, 256, dtype=torch.bfloat16), causal=True)
+
+
+@pytest.mark.parametrize(("capability", "format"), [(86, None), (89, None), (89, "fp8"), (120, None), (120, "fp8")])
+def test_wide_heads_fit_99_kib(capability, format):
+    kernels = in_compiler(wide_chunk, format, L4._replace(capability=divmod(capability, 10)), capability=capability)
+    assert kernels[0].shared_bytes > 0 and all(kernel.shared_bytes <= L4.shared_bytes for kernel in kernels)
 
 
 def test_no_length_compiles_a_kernel_of_its_own():
