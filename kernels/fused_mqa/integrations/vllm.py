@@ -9,7 +9,7 @@ from vllm.v1.attention.backends import flash_attn
 
 from fused_mqa.call.checks import MAX_HEAD_DIM
 from fused_mqa.config import UnsupportedError
-from fused_mqa.integrations.vllm_step import Attention, start_up
+from fused_mqa.integrations.vllm_step import attend, start_up
 
 
 class FusedMqaImpl(flash_attn.FlashAttentionImpl):
@@ -21,8 +21,7 @@ class FusedMqaImpl(flash_attn.FlashAttentionImpl):
         if self.attn_type != AttentionType.DECODER:  # a model may hand its layers a back end without asking it
             raise UnsupportedError(f"fused_mqa's vLLM back end does not support {self.attn_type} attention")
         self.supports_quant_query_input = False  # q stays in 16 bits over an FP8 cache
-        fp8 = start_up(get_current_vllm_config(), has_alibi=self.alibi_slopes is not None)
-        self.attention = Attention(self.scale, self.sliding_window[0], float(self.logits_soft_cap), fp8)
+        self._fp8 = start_up(get_current_vllm_config(), has_alibi=self.alibi_slopes is not None)
 
     def forward(
         self,
@@ -38,7 +37,7 @@ class FusedMqaImpl(flash_attn.FlashAttentionImpl):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise UnsupportedError("fused_mqa's vLLM back end does not quantise its output")
-        return self.attention.attend(layer, query, kv_cache, attn_metadata, self.sinks, output)
+        return attend(self, layer, query, kv_cache, attn_metadata, output, self._fp8)
 
 
 class FusedMqaBuilder(flash_attn.FlashAttentionMetadataBuilder):

@@ -1,7 +1,6 @@
 """One layer's attention in one step of vLLM. It imports nothing of vLLM's, and takes its objects by their fields."""
 
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -41,44 +40,39 @@ def start_up(config: Any, *, has_alibi: bool) -> bool:
     return extras.get(FP8_KEY, False)
 
 
-@dataclass
-class Attention:
-    """What a layer keeps from step to step."""
+def attend(impl: Any, layer: Any, q: Tensor, cache: Tensor, step: Any, out: Tensor, fp8: bool) -> Tensor:
+    """Writes `out`. `step` is a `FlashAttentionMetadata`, and `cache` is [pages, kv_heads, page, 2 x dim].
 
-    scale: float
-    window: int
-    """Keys that a query sees on each side of its own; -1 for all."""
-    softcap: float
-    fp8: bool
-
-    def attend(self, layer: Any, q: Tensor, cache: Tensor, step: Any, sinks: Tensor | None, out: Tensor) -> Tensor:
-        """Writes `out`. `step` is a `FlashAttentionMetadata`, and `cache` is [pages, kv_heads, page, 2 x dim].
-
-        vLLM has written the step's keys and values already, and the lengths count them.
-        """
-        if step is None:  # vLLM is measuring its memory
-            return out.zero_()
-        if isinstance(step.causal, Tensor):
-            raise UnsupportedError("fused_mqa's vLLM back end does not support masks that differ between requests")
-        options: dict[str, Any] = {}
-        if cache.itemsize == 1:
-            cache, shape = cache.view(E4M3), (step.seq_lens.shape[0], cache.shape[1])
-            options = {"k_descale": layer._k_scale.expand(shape), "v_descale": layer._v_scale.expand(shape)}
-        k, v = cache.transpose(1, 2).split(q.shape[2], dim=-1)
-        tokens = step.num_actual_tokens
-        is_whole = tokens == q.shape[0]  # a piecewise graph pads q and out
-        fused_mqa_kernel(
-            *(q if is_whole else q[:tokens], k, v),
-            cu_seqlens_q=step.query_start_loc,
-            max_seqlen_q=step.max_query_len,
-            cache_seqlens=step.seq_lens,
-            page_table=step.block_table,
-            softmax_scale=self.scale,
-            window_size=(self.window, 0 if step.causal else self.window),
-            softcap=self.softcap,
-            sinks=sinks,
-            fp8=self.fp8,
-            out=out if is_whole else out[:tokens],
-            **options,
-        )
-        return out
+    vLLM has written the step's keys and values already, and the lengths count them. The options are read from
+    `impl`, a `FlashAttentionImpl`, in every step: vLLM sets a transformers model's scale after it has built the layer.
+    """
+    if step is None:  # vLLM is measuring its memory
+        return out.zero_()
+    if isinstance(step.causal, Tensor):
+        raise UnsupportedError("fused_mqa's vLLM back end does not support masks that differ between requests")
+    options: dict[str, Any] = {}
+    if cache.itemsize == 1:
+        cache, shape = cache.view(E4M3), (step.seq_lens.shape[0], cache.shape[1])
+        options = {"k_descale": layer._k_scale.expand(shape), "v_descale": layer._v_scale.expand(shape)}
+        if q.dtype == E4M3:  # a draft model may round its own
+            options["q_descale"] = layer._q_scale.expand(shape)
+            if out.dtype != torch.bfloat16:  # which is the type of such a q's output
+                return out.copy_(attend(impl, layer, q, cache, step, out.bfloat16(), fp8))
+    k, v = cache.transpose(1, 2).split(q.shape[2], dim=-1)
+    tokens, window = step.num_actual_tokens, impl.sliding_window[0]
+    is_whole = tokens == q.shape[0]  # a piecewise graph pads q and out
+    fused_mqa_kernel(
+        *(q if is_whole else q[:tokens], k, v),
+        cu_seqlens_q=step.query_start_loc,
+        max_seqlen_q=step.max_query_len,
+        cache_seqlens=step.seq_lens,
+        page_table=step.block_table,
+        softmax_scale=impl.scale,
+        window_size=(window, 0 if step.causal else window),
+        softcap=impl.logits_soft_cap,
+        sinks=impl.sinks,
+        fp8=fp8,
+        out=out if is_whole else out[:tokens],
+        **options,
+    )
+    return out

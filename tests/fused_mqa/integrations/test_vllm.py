@@ -38,7 +38,7 @@ def build(monkeypatch):
 def serve(draw, device):
     """Runs one step, and gives its relative error."""
 
-    def run(implementation, requests, *, causal=True, heads_first=False, scales=None, **options):
+    def run(implementation, requests, *, causal=True, heads_first=False, scales=None, q_scale=None, **options):
         q_lens, lengths = zip(*requests, strict=True)
         tokens, pages = sum(q_lens), WIDTH * len(requests)
         table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).view(-1, WIDTH).int().to(device)
@@ -55,10 +55,14 @@ def serve(draw, device):
             held = codes.float() * scales.view(2, -1).T.repeat_interleave(DIM, 1)[:, None]
         q = draw(tokens + PADDING, HEADS + 2 * KV_HEADS, DIM)[:, :HEADS]  # a slice of the QKV product
         step, out = metadata(q_lens, lengths, table, causal), torch.full(q.shape, 7.0).to(q)
+        given = q
+        if q_scale is not None:
+            given, layer._q_scale = q.to(torch.float8_e4m3fn), torch.tensor(q_scale, device=device)
+            q = given.float() * q_scale
         with torch.inference_mode():
-            assert implementation.forward(layer, q, None, None, cache, step, output=out) is out
+            assert implementation.forward(layer, given, None, None, cache, step, output=out) is out
         assert (out[tokens:] == 7).all()
-        return rel_error(out[:tokens], attend_each(q[:tokens], held, step, softmax_scale=0.2, **options))
+        return rel_error(out[:tokens], attend_each(q[:tokens], held, step, **{"softmax_scale": 0.2} | options))
 
     return run
 
@@ -84,6 +88,16 @@ def test_sinks_that_are_loaded_after_the_layer_is_built(build, serve, device, wi
     sinks = torch.nn.Parameter(torch.zeros(HEADS, dtype=torch.bfloat16, device=device), requires_grad=False)
     implementation = build(sinks=sinks)
     assert serve(implementation, MIXED, sinks=sinks.copy_(torch.arange(HEADS)).double()) < 2e-3
+
+
+def test_options_that_are_set_after_the_layer_is_built(build, serve, without_triton):
+    implementation = build()
+    implementation.scale, implementation.sliding_window, implementation.logits_soft_cap = 0.5, (8, 0), 2.0
+    assert serve(implementation, MIXED, softmax_scale=0.5, window_size=(8, 0), softcap=2.0) < 2e-3
+
+
+def test_an_e4m3_q_gets_its_scale(build, serve):
+    assert serve(build(), DRAFTS, scales=[0.5, 3.0], q_scale=2.0) < 4e-3
 
 
 def test_the_switch_computes_chunks_in_fp8_and_leaves_drafts_alone(build, serve):
