@@ -1,15 +1,17 @@
 """The entry points. Each describes its call as a `Problem`, and hands that to `dispatch`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from fused_mqa.call import checks
-from fused_mqa.call.problem import Bounds, Options, Problem, Results, is_tracked
+from fused_mqa.call.problem import Bounds, Options, Problem, Results
 from fused_mqa.call.storage import Cached, Descales, NewTokens, Packing, Rotary
-from fused_mqa.config import KernelConfig, Plan
-from fused_mqa.dispatch import ops, plan_cache
+from fused_mqa.config import KernelConfig, Plan, UnsupportedError
+from fused_mqa.dispatch import derivatives, plan_cache
 from fused_mqa.dispatch.plan import Planner
 
 _AUTOCAST_DTYPES = (torch.float32, *checks.DTYPES)
@@ -170,8 +172,8 @@ def fused_mqa_kernel(
     problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length, sinks=sinks, qv=qv)
     if cu_seqlens_q is not None:
         packed(problem, Packing(cu_seqlens_q), max_seqlen_q, None)
-    is_traced = torch.compiler.is_compiling()
-    results = ops.call(checks.checked(problem)) if is_traced else plan_cache.lookup(problem)(problem)
+    is_plain = not (torch.compiler.is_compiling() or derivatives.is_transformed() or derivatives.is_tracked(problem))
+    results = plan_cache.lookup(problem)(problem) if is_plain else derivatives.run(problem)
     return returned(results, out, cu_seqlens_q)
 
 
@@ -179,18 +181,14 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, op: str = "prefill", **options: 
     """The path and the configuration that a call would take. Nothing is compiled or run.
 
     `options` are the keywords of `attention` or `attention_varlen`, or with `op="decode"` of `fused_mqa_kernel`.
-    `op="backward"` describes the backward pass of the former.
+    RoPE tables there stand for a call that also appends. `op="backward"` describes the backward pass of the former.
     """
     if op not in ("prefill", "backward", "decode"):
         raise ValueError(f"op must be 'prefill', 'backward' or 'decode', not {op!r}")
-    if op == "decode":
-        checks.check_keywords(fused_mqa_kernel, options)
-        problem, packing = Problem.of(q, k, v, options, is_cached=True), Packing(options.get("cu_seqlens_q"))
-        checks.checked(packed(problem, packing, options.get("max_seqlen_q"), None))
-    else:
-        problem = prefill_problem(q, k, v, **options)
+    problem = (decode_problem if op == "decode" else prefill_problem)(q, k, v, **options)
     if op == "backward":
-        checks.check_differentiable(problem)
+        if cause := checks.lacks_backward(problem):
+            raise UnsupportedError(cause)
         return Planner(problem).describe_backward(problem)
     return Planner(problem).describe(problem)
 
@@ -204,9 +202,20 @@ def prefill_problem(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Problem
     return checks.checked(packed(problem, packing, *longest))
 
 
+def decode_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, **keywords: Any) -> Problem:
+    """The checked problem of `fused_mqa_kernel` with these keywords. RoPE tables give it k and v of no tokens."""
+    checks.check_keywords(fused_mqa_kernel, keywords)
+    problem = Problem.of(q, k_cache, v_cache, keywords, is_cached=True)
+    packed(problem, Packing(keywords.get("cu_seqlens_q")), keywords.get("max_seqlen_q"), None)
+    if problem.rotary is not None:
+        checks.check_traits(replace(problem, rotary=None))
+        problem.new = NewTokens(*(q.new_empty(len(problem.q), 0, *x.shape[2:]) for x in (k_cache, v_cache)))
+    return checks.checked(problem)
+
+
 def autocast(x: Any) -> Any:
     """Under `torch.autocast`, a float tensor in that context's type."""
-    if isinstance(x, Tensor) and x.dtype in _AUTOCAST_DTYPES:
+    if _is_any_autocast_enabled() and isinstance(x, Tensor) and x.dtype in _AUTOCAST_DTYPES:
         kind = x.device.type
         if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
             return x.to(torch.get_autocast_dtype(kind))
@@ -215,15 +224,12 @@ def autocast(x: Any) -> Any:
 
 def _prefill(problem: Problem) -> Results:
     q, k, v = problem.q, problem.k, problem.v
-    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+    if _is_any_autocast_enabled():
         problem.q, problem.k, problem.v = q, k, v = autocast(q), autocast(k), autocast(v)
     is_eager = not torch.compiler.is_compiling() and type(q) is type(k) is type(v) is Tensor
-    if is_eager and not is_tracked(q, k, v, problem.sinks):
+    if is_eager and not (derivatives.is_transformed() or derivatives.is_tracked(problem)):
         return plan_cache.lookup(problem)(problem)
-    checks.checked(problem)
-    if is_tracked(q, k, v, problem.sinks):
-        checks.check_differentiable(problem)
-    return ops.call(problem)
+    return derivatives.run(problem)
 
 
 def returned(results: Results, out: Tensor | None, cu_seqlens_q: Tensor | None) -> Any:

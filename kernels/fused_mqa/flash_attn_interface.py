@@ -3,16 +3,26 @@
 docs/api.md lists what differs.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_mqa.api import attention, attention_varlen, fused_mqa_kernel
+from fused_mqa.call.checks import DTYPES, check_tensor
 from fused_mqa.call.storage import E4M3
 from fused_mqa.config import UnsupportedError
+from fused_mqa.merge import merge_attention
+from fused_mqa.packed_append import append_and_attend
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
 
 
 def flash_attn_func(
@@ -23,7 +33,7 @@ def flash_attn_func(
     sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`attention`. With `return_attn_probs` it returns `(out, lse)`."""
-    _refuse(qv=qv)
+    _refuse_qv(qv)
     return attention(
         q, k, v, causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         q_descale=_of(q, q_descale), k_descale=_of(k, k_descale), v_descale=_of(v, v_descale),
@@ -40,7 +50,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False, sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`attention_varlen`. With `return_attn_probs` it returns `(out, lse)`."""
-    _refuse(qv=qv)
+    _refuse_qv(qv)
     return attention_varlen(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=seqused_q, seqused_k=seqused_k,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
@@ -62,8 +72,10 @@ def flash_attn_with_kvcache(
     sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`fused_mqa_kernel`. With `return_softmax_lse`: out, lse, and two empty tensors for FA3's partial results."""
-    _refuse(cu_seqlens_k_new=cu_seqlens_k_new)
-    results = fused_mqa_kernel(
+    attend: Any = fused_mqa_kernel
+    if cu_seqlens_k_new is not None or (cu_seqlens_q is not None and k is not None):
+        attend = partial(append_and_attend, offsets=cu_seqlens_k_new)
+    results = attend(
         q, k_cache, v_cache, k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, page_table=page_table,
         rotary_seqlens=rotary_seqlens, q_descale=_of(q, q_descale), k_descale=_of(k_cache, k_descale),
@@ -76,14 +88,35 @@ def flash_attn_with_kvcache(
     return (*results, *q.new_empty(2, 0, dtype=torch.float32)) if return_softmax_lse else results
 
 
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """`merge_attention`, of [splits, batch, seq, heads, dim] and [splits, batch, seq, heads].
+
+    Unlike the other functions' LSE, this one's is [batch, seq, heads].
+    """
+    shape = check_tensor("out_partial", out_partial).shape
+    if len(shape) != 5 or check_tensor("lse_partial", lse_partial, out_partial.device).shape != shape[:4]:
+        raise ValueError(
+            "out_partial must be [splits, batch, seq, heads, dim] and lse_partial [splits, batch, seq, heads], "
+            f"not {list(shape)} and {list(getattr(lse_partial, 'shape', ()))}"
+        )
+    dtype = out_dtype or (out_partial if out is None else check_tensor("out", out)).dtype
+    if dtype not in (*DTYPES, torch.float32):
+        raise TypeError(f"out_dtype must be float16, bfloat16 or float32, not {dtype}")
+    if out is not None and (check_tensor("out", out, out_partial.device).dtype, out.shape) != (dtype, shape[1:]):
+        raise ValueError(f"out must be {dtype} {list(shape[1:])}, not {out.dtype} {list(out.shape)}")
+    merged, lse = merge_attention(out_partial, lse_partial.mT)
+    return merged.to(dtype) if out is None else out.copy_(merged), lse.mT
+
+
 def get_scheduler_metadata(*arguments: Any, **keywords: Any) -> None:
     """The kernels work out their schedule on the device, so there is nothing to prepare."""
 
 
-def _refuse(**tensors: Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is not None:
-            raise UnsupportedError(f"fused_mqa cannot compute FA3's {name} in this function")
+def _refuse_qv(qv: Tensor | None) -> None:
+    if qv is not None:
+        raise UnsupportedError("fused_mqa computes FA3's qv only over a cache, in flash_attn_with_kvcache")
 
 
 def _of(x: Tensor, descale: Tensor | None) -> Tensor | None:

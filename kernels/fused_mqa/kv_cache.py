@@ -12,9 +12,10 @@ from fused_mqa.call import checks
 from fused_mqa.call.problem import Bounds, Options, Problem, Results
 from fused_mqa.call.storage import E4M3, Cached, Encoding, NewTokens, Packing, Rotary
 from fused_mqa.common import devices
-from fused_mqa.config import KernelConfig, Plan
-from fused_mqa.dispatch import plan_cache
+from fused_mqa.config import KernelConfig, Plan, UnsupportedError
+from fused_mqa.dispatch import derivatives, plan_cache
 from fused_mqa.dispatch.plan import Planner
+from fused_mqa.dispatch.routes import MAX_DECODE_TOKENS
 from fused_mqa.fallback import pytorch
 from fused_mqa.formats import centre, rotation
 from fused_mqa.formats.integer import FORMATS as INTEGER_FORMATS
@@ -42,7 +43,7 @@ class KVCache:
     centred, and `incoherent`, `seed` and `iterations` set their Hadamard rotation, which integer values get too.
 
     With `page_size` it is read through `page_table`, which starts in order and may be rewritten in place. With `pages`
-    too, it has only so many, and itself hands them to the sequences as they grow.
+    too, it has only so many, hands them to the sequences as they grow, and copies a shared one before it is written.
     """
 
     def __init__(
@@ -91,9 +92,6 @@ class KVCache:
         """Tokens held by each sequence. Change it through `append`, `attend` and `truncate` only."""
         self.overflowed = storage.new_zeros(batch, dtype=torch.bool)
         """Set for a sequence whose new tokens a graph replay dropped, for want of room."""
-        in_order = torch.arange(batch * width, dtype=torch.int32, device=device).view(batch, width)
-        self.page_table = in_order if page_size else None
-        self._pool = PagePool(pages, tokens, max_len, in_order.zero_()) if pages else None
         self._bounds, self._encoding = Bounds(max_len=max_len), None
         if self.format:
             scales = storage.new_zeros(blocks, kv_heads, tokens, dtype=torch.int32).mT
@@ -101,21 +99,30 @@ class KVCache:
             hadamard = rotation.matrix(head_dim, seed, iterations, dtype, self.device) if rotates else None
             zeros = storage.new_zeros(kv_heads, head_dim, dtype=torch.float32)
             self._encoding = Encoding(scales, hadamard, zeros, zeros.clone() if codes else None)
+        self.page_table, self._pool = None, None
+        if pages:
+            self._pool = PagePool(self._stores, batch, max_len)
+            self.page_table = self._pool.table
+        elif page_size:
+            self.page_table = torch.arange(batch * width, dtype=torch.int32, device=device).view(batch, width)
         # The host's upper bound on the lengths. It is None once a graph may be advancing them unseen.
         self._longest: int | None = 0
+        self._may_be_emptied = False  # by a `truncate` whose lengths the host did not see, until the next append
         # With a pool, the lengths themselves while the host knows them.
         self._known: list[int] | None = [0] * batch
         self._padded_tokens = 0  # of an `append` with counts, until the next call
+        # It ties what is read from the cache to the last tokens that came in under autograd.
+        self._link: Tensor | None = None
 
     @property
     def nbytes(self) -> int:
         """Bytes of the keys, the values and any scales."""
-        return self.k.nbytes + self.v.nbytes + (self._encoding.scales.nbytes if self._encoding else 0)
+        return sum(store.nbytes for store in self._stores)
 
     @property
     def free_pages(self) -> int | None:
         """Of a cache that was given `pages`."""
-        return None if self._pool is None else len(self._pool.free)
+        return None if self._pool is None else self._pool.free_pages
 
     def append(
         self,
@@ -163,15 +170,19 @@ class KVCache:
         sequences: PerSequence | None = None,
         cu_seqlens_q: Tensor | None = None,
         max_seqlen_q: int | None = None,
+        pack_gqa: bool | None = None,
+        sm_margin: int = 0,
+        fp8: bool = False,
     ) -> Any:
         """Appends k and v, if given, and attends to the cache. The keywords are those of `fused_mqa_kernel`.
 
         `counts` and `sequences` are those of `append`. Only the first `counts[b]` queries count, and the others give 0.
-        With `cu_seqlens_q`, q is packed, and its keys and values are in the cache already.
+        With `cu_seqlens_q`, q is packed, and its keys and values are in the cache already. `fp8` computes long chunks
+        in 8 bits, and needs a cache without a `format`.
         """
         options = Options(
             softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse, config, num_splits,
-            attention_chunk=attention_chunk,
+            pack_gqa, sm_margin, fp8=fp8, attention_chunk=attention_chunk,
         )  # fmt: skip
         q = checks.check_tensor("q", q)
         others = cache_leftpad, out, sinks, counts, sequences, cu_seqlens_q, max_seqlen_q
@@ -197,31 +208,70 @@ class KVCache:
         if len(wanted) != len(self.lengths) or max(wanted) > self.max_len:
             raise ValueError(f"lengths must be {len(self.lengths)} numbers of at most {self.max_len}, not {wanted}")
         if self._pool:
-            self._pool.reserve(dict(enumerate(wanted)))
+            self._pool.reserve(dict(enumerate(wanted)), self._host_lengths)
 
     def truncate(self, lengths: PerSequence | int) -> None:
-        """Forgets each sequence's tokens past its entry in `lengths`, and clears `overflowed`. 0 empties the cache."""
+        """Forgets each sequence's tokens past its entry in `lengths`, and clears `overflowed`. 0 empties the cache.
+
+        With `pages`, a sequence that loses tokens gives back its pages past them, also the reserved ones.
+        """
+        is_captured = self._capturing()
+        before = self._host_lengths() if self._pool and not is_captured else None
         if isinstance(lengths, Tensor | Sequence):
             self.lengths.clamp_(max=self._per_sequence("lengths", lengths, len(self.lengths))).clamp_(min=0)
+            is_reset, bound = False, self.max_len
         else:
-            longest = min(checks.check_count("lengths", lengths), self.max_len)
-            self.lengths.clamp_(max=longest)
-            if self._longest is not None and not self._capturing():
-                self._longest = min(self._longest, longest)
-            if self._encoding and longest == 0:
-                centre.clear(self._encoding)
+            bound = min(checks.check_count("lengths", lengths), self.max_len)
+            is_reset = bound == 0
+            self.lengths.clamp_(max=bound)
         self.overflowed.zero_()
         self._known = None
-        if self._pool and self._capturing():
-            self._longest = None
+        if self._pool and before is not None:
+            after = self._host_lengths()
+            self._pool.release([b for b, length in enumerate(after) if is_reset or length < before[b]], after)
+            bound = max(after)
         elif self._pool:
-            self._pool.release(self._host_lengths())
+            self._longest = None
+        elif isinstance(lengths, Tensor):
+            self._may_be_emptied = self._encoding is not None
+        elif isinstance(lengths, Sequence) and self._encoding and 0 in lengths:  # copying a list has waited already
+            bound = int(self.lengths.max())
+        if self._longest is not None and not is_captured:
+            self._longest = min(self._longest, bound)
+        if bound == 0:
+            self._link = None
+            if self._encoding:
+                centre.clear(self._encoding)
 
     def read(self, index: int) -> tuple[Tensor, Tensor]:
         """Sequence `index` as float32 k and v, `[length, kv_heads, head_dim]`, with its format's encoding undone."""
         paging = Cached(page_table=self.page_table)
         stored = Problem(None, self.k, self.v, Options(), cache=paging, encoding=self._encoding, format=self._codes)
-        return pytorch.read(stored, index, int(self.lengths[index]))
+        k, v = pytorch.read(stored, index, int(self.lengths[index]))
+        return self.tracked(k), self.tracked(v)
+
+    def tracked(self, x: Tensor) -> Tensor:
+        """For a tensor that was read from the storage. If autograd followed the tokens, its backward pass raises."""
+        return x if self._link is None else derivatives.refusing(x, [self._link], checks.NO_DECODE_BACKWARD)
+
+    def copy_sequences(self, source: "KVCache", sequences: Tensor, tokens: int) -> None:
+        """Sequence i becomes the first `tokens` of `source`'s `sequences[i]`, without rounding them again.
+
+        `source` may be this cache. Both have no pages, and the same heads and format.
+        """
+        for own, other in zip(self._stores, source._stores, strict=True):
+            as_type = torch.uint8 if own.dtype == E4M3 else own.dtype  # PyTorch cannot index FP8 on every device
+            own.view(as_type)[:, :tokens] = other.view(as_type)[sequences, :tokens]
+        self.lengths.copy_(source.lengths[sequences].clamp(max=tokens))
+        self.overflowed.copy_(source.overflowed[sequences])
+        if self._encoding and source._encoding:
+            centre.copy(source._encoding, self._encoding)
+        self._longest, self._link = None if self._longest is None else tokens, source._link
+
+    @property
+    def _stores(self) -> tuple[Tensor, ...]:
+        """Each is [sequences or pages, tokens, ...]."""
+        return (self.k, self.v, self._encoding.scales) if self._encoding else (self.k, self.v)
 
     def _problem(
         self, q: Any, k: Any, v: Any, options: Options, cos: Any, sin: Any, leftpad: Any = None, out: Any = None,
@@ -230,6 +280,10 @@ class KVCache:
         name, lead = ("k", k) if q is None else ("q", q)
         if lead.dtype != self.dtype:
             raise TypeError(f"{name} is {lead.dtype}, but the cache takes {self.dtype}")
+        if options.fp8 and self.format:
+            raise UnsupportedError(
+                f"fp8=True would round a cache in {self.format} again: it needs one without a format"
+            )
         lengths, overflowed, room = self.lengths, self.overflowed, None if self._pool is None else self._pool.room
         if sequences is not None:  # the kernels get copies of these sequences' state, which `_run` writes back
             sequences = self._chosen(sequences)
@@ -251,58 +305,74 @@ class KVCache:
                 raise ValueError(
                     f"with counts, q and k need the same tokens, but are {list(q.shape)} and {list(k.shape)}"
                 )
-        problem = Problem(
-            *(q, self.k, self.v, options, out),
-            rotary=None if cos is None and sin is None else Rotary(cos, sin),
-            cache=Cached(lengths, sequences, leftpad, self.page_table),
-            new=None if k is None and v is None else NewTokens(k, v, counts, overflowed, room),
-            packing=None if q is None or counts is None else Packing(seqused_q=counts),
-            bounds=self._bounds,
-            encoding=self._encoding,
-            sinks=sinks,
-            format=self._codes,
-        )
+        rotary = None if cos is None and sin is None else Rotary(cos, sin)
+        new = None if k is None and v is None else NewTokens(k, v, counts, overflowed, room)
+        cache = Cached(lengths, sequences, leftpad, self.page_table)
+        problem = Problem(q, self.k, self.v, options, out, rotary, None, cache, new)
+        problem.bounds, problem.encoding, problem.format = self._bounds, self._encoding, self._codes
+        problem.packing, problem.sinks = None if q is None or counts is None else Packing(seqused_q=counts), sinks
         return problem if cu_q is None else api.packed(problem, Packing(cu_q), max_q, None)
 
     def _run(self, problem: Problem, counts: Any, sequences: Any) -> Results:
         """`counts` and `sequences` are as they were given, since a list can be read without waiting for the device."""
+        if derivatives.is_transformed():
+            raise UnsupportedError("a KVCache has no forward-mode derivatives, and cannot run under torch.func")
+        if torch.is_grad_enabled() and (self._link is not None or derivatives.is_tracked(problem)):
+            return self._run_tracked(problem, counts, sequences)
         call, new = plan_cache.lookup(problem), problem.new
         if new is None:
             return call(problem)
         assert problem.cache
-        is_first = self._encoding is not None and new.k.numel() > 0 and self._is_empty()
-        self._check_room(problem)
-        known = None if self._pool is None else self._take_pages(problem, counts, sequences)
+        is_captured = self._capturing()
+        if is_captured:
+            self._longest = None
+        is_first = self._encoding is not None and not is_captured and self._is_empty(new.k)
+        longest = None if is_captured else self._check_room(problem, counts, is_first)
+        known = None if self._pool is None or is_captured else self._take_pages(problem, counts, sequences)
         if is_first:
             self._choose_centre(problem)
         if self._pool and sequences is not None:
             problem.new = new._replace(room=self._pool.room[problem.cache.cache_batch_idx])
-        results, self._known = call(problem), known
+        results, self._known, self._longest = call(problem), known, longest
         if sequences is not None:
             self.lengths[problem.cache.cache_batch_idx] = problem.cache.cache_seqlens
             self.overflowed[problem.cache.cache_batch_idx] = new.overflowed
         return results
 
-    def _take_pages(self, problem: Problem, counts: Any, sequences: Any) -> list[int] | None:
-        """Returns the lengths after the call, unless it is being captured."""
+    def _run_tracked(self, problem: Problem, counts: Any, sequences: Any) -> Results:
+        with torch.no_grad():
+            results = self._run(problem, counts, sequences)
+        # Only the last tokens are linked, or a loop outside `no_grad` would keep every step's activations.
+        if problem.new and (tokens := [x for x in (*problem.new[:2], *(problem.rotary or ())[:2]) if x.requires_grad]):
+            self._link = derivatives.refusing(self.k.new_empty(0, dtype=self.dtype), tokens, checks.NO_DECODE_BACKWARD)
+        inputs = derivatives.inputs_of(problem) + ([] if self._link is None else [self._link])
+        return derivatives.without_backward(problem, results, inputs, checks.NO_DECODE_BACKWARD)
+
+    def _take_pages(self, problem: Problem, counts: Any, sequences: Any) -> list[int]:
+        """Returns the lengths after the call."""
         assert problem.new and self._pool
-        if self._capturing():
-            return None
-        (batch, tokens, _, _), lengths = problem.new.k.shape, self._host_lengths().copy()
-        rows = range(batch) if sequences is None else checks.on_host(sequences)
+        (batch, tokens, _, _), before = problem.new.k.shape, self._host_lengths()
+        rows, after = range(batch) if sequences is None else checks.on_host(sequences), before.copy()
         for b, count in zip(rows, [tokens] * batch if counts is None else checks.on_host(counts), strict=True):
-            lengths[b] += min(max(count, 0), tokens)
-        self._pool.reserve({b: lengths[b] for b in rows})
-        return lengths
+            after[b] += min(max(count, 0), tokens)
+        self._pool.reserve({b: after[b] for b in rows}, lambda: before)
+        return after
 
     def _host_lengths(self) -> list[int]:
         if self._known is None or self._longest is None:
             self._known = self.lengths.tolist()
         return self._known
 
-    def _is_empty(self) -> bool:
-        """False in a graph, which may be replayed on a cache that no longer is."""
-        return not self._longest and not self._capturing() and (self._longest == 0 or not self.lengths.any())
+    def _is_empty(self, new_keys: Tensor) -> bool:
+        """Whether these are the cache's first tokens. Drafts follow a `truncate` in every step, and do not wait."""
+        if (self._longest and not self._may_be_emptied) or new_keys.numel() == 0:
+            return False
+        self._may_be_emptied = False
+        if self._longest is None:
+            return not self.lengths.any()
+        if self._longest and new_keys.shape[1] > MAX_DECODE_TOKENS:
+            self._longest = int(self.lengths.max())
+        return self._longest == 0
 
     @torch.no_grad()
     def _choose_centre(self, problem: Problem) -> None:
@@ -317,22 +387,21 @@ class KVCache:
             keys = reference.rotate(keys, cos, sin, interleaved, positions)
         centre.choose(keys, step, problem.new.counts, self._encoding)
 
-    def _check_room(self, problem: Problem) -> None:
-        """Waits for the device only when the host's bound cannot vouch for the room."""
+    def _check_room(self, problem: Problem, given_counts: Any, is_first: bool) -> int | None:
+        """Returns the bound on the lengths after the call. It waits for the device only if that reaches `max_len`."""
         assert problem.new and problem.cache
         tokens, counts, rows = problem.new.k.shape[1], problem.new.counts, problem.cache.cache_batch_idx
-        if self._capturing():
-            self._longest = None
-        elif self._longest is not None and self._longest + tokens <= self.max_len:
-            self._longest += tokens
-        else:
-            wanted = self.lengths.clone()
-            wanted[slice(None) if rows is None else rows] += tokens if counts is None else counts.clamp(0, tokens)
-            longest, index = (int(x) for x in wanted.max(0))
-            if longest > self.max_len:
-                raise ValueError(f"sequence {index} would have {longest} tokens, but max_len is {self.max_len}")
-            if self._longest is not None:
-                self._longest = longest
+        if self._longest is not None:
+            # The next append must know whether these first tokens were any, and that is worth one wait.
+            most = min(max([0, *checks.on_host(given_counts)]), tokens) if is_first and counts is not None else tokens
+            if self._longest + most <= self.max_len:
+                return self._longest + most
+        wanted = self.lengths.clone()
+        wanted[slice(None) if rows is None else rows] += tokens if counts is None else counts.clamp(0, tokens)
+        longest, index = (int(x) for x in wanted.max(0))
+        if longest > self.max_len:
+            raise ValueError(f"sequence {index} would have {longest} tokens, but max_len is {self.max_len}")
+        return None if self._longest is None else longest
 
     def _capturing(self) -> bool:
         if self.device.type != "cuda":

@@ -1,6 +1,11 @@
-"""The pages of a `KVCache` that has fewer of them than its sequences could fill. The host hands them out."""
+"""The pages of a `KVCache` that has fewer of them than its sequences could fill. The host hands them out.
 
-from collections.abc import Mapping
+The page table says who holds a page, since the cache's user may rewrite it to share one. A page is free once no
+sequence holds it, and a sequence gets its own copy of a shared page before it writes there.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,35 +14,103 @@ from fused_mqa.common.integers import cdiv
 
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int, max_len: int, table: Tensor) -> None:
-        self._page_size, self._max_len, self._table = page_size, max_len, table
-        self.free = list(reversed(range(pages)))
-        self._held: list[list[int]] = [[] for _ in range(len(table))]
-        self.room = table.new_zeros(len(table))
-        """The tokens that each sequence has pages for. The kernels read it, so a graph's replay never outgrows them."""
+    def __init__(self, stores: Sequence[Tensor], batch: int, max_len: int) -> None:
+        """Each of `stores` is [pages, page_size, ...]."""
+        self._stores, self._max_len = stores, max_len
+        self._pages, self._page_size = stores[0].shape[:2]
+        with torch.inference_mode(False):  # or the tensor would not count its changes
+            self.table = torch.zeros(batch, cdiv(max_len, self._page_size), dtype=torch.int32, device=stores[0].device)
+        self._last_table, self._last_version = self.table.clone(), self._version()
+        self._free = list(reversed(range(self._pages)))
+        self._held: list[list[int]] = [[] for _ in range(batch)]
+        self._sharers: Counter[int] = Counter()  # for each shared page, its holders beyond the first
+        self.room = self.table.new_zeros(batch)
+        """The length up to which each sequence has pages of its own. The kernels read it, and write no further."""
+        self._is_room_stale = False
 
-    def reserve(self, lengths: Mapping[int, int]) -> None:
-        """Gives each of these sequences pages for so many tokens, or raises and gives none."""
-        lacking = {b: cdiv(length, self._page_size) - len(self._held[b]) for b, length in lengths.items()}
-        lacking = {b: count for b, count in lacking.items() if count > 0}
-        if (wanted := sum(lacking.values())) > len(self.free):
-            raise ValueError(f"these tokens need {wanted} more pages, but the pool has {len(self.free)} free")
-        places = []
-        for b, count in lacking.items():
-            for _ in range(count):
-                places.append((b, len(self._held[b]), self.free[-1]))
-                self._held[b].append(self.free.pop())
-        if places:
-            rows, columns, pages = torch.tensor(places, dtype=torch.int32).to(self._table.device).T
-            self._table[rows, columns] = pages
-            self._publish_room()
+    @property
+    def free_pages(self) -> int:
+        self._follow_table()
+        return len(self._free)
 
-    def release(self, lengths: list[int]) -> None:
-        """Takes back the pages past each sequence's length."""
-        for held, length in zip(self._held, lengths, strict=True):
-            while len(held) > cdiv(length, self._page_size):
-                self.free.append(held.pop())
-        self._publish_room()
+    def reserve(self, wanted: Mapping[int, int], lengths: Callable[[], list[int]]) -> None:
+        """Lets each of these sequences grow to so many tokens, or raises and changes nothing.
 
-    def _publish_room(self) -> None:
-        self.room.copy_(torch.tensor([min(len(held) * self._page_size, self._max_len) for held in self._held]))
+        `lengths` gives the tokens that all sequences have now. It is called only if pages are shared.
+        """
+        if (version := self._version()) is None or version != self._last_version:
+            self._follow_table()
+        size, held = self._page_size, self._held
+        added = [
+            (b, c) for b, n in wanted.items() if n > len(held[b]) * size for c in range(len(held[b]), cdiv(n, size))
+        ]
+        copied = self._shared_places(wanted, lengths()) if self._sharers else []
+        if not (added or copied or self._is_room_stale):
+            return
+        if (count := len(added) + len(copied)) > len(self._free):
+            raise ValueError(f"these tokens need {count} more pages, but the pool has {len(self._free)} free")
+        for b, _ in added:
+            held[b].append(self._free.pop())
+        for b, column in copied:
+            shared, held[b][column] = held[b][column], self._free.pop()
+            self._let_go(shared)
+            for store in self._stores:
+                store[held[b][column]].copy_(store[shared])
+        if places := [(b, column, held[b][column]) for b, column in added + copied]:
+            rows, columns, pages = torch.tensor(places, dtype=torch.int32).to(self.table.device).T
+            self.table[rows, columns] = self._last_table[rows, columns] = pages
+            self._last_version = self._version()
+        self._publish_room(lengths)
+
+    def release(self, sequences: Iterable[int], lengths: list[int]) -> None:
+        """Takes from each of `sequences` the pages past its length."""
+        self._follow_table()
+        for b in sequences:
+            while len(self._held[b]) > cdiv(lengths[b], self._page_size):
+                self._let_go(self._held[b].pop())
+        self._publish_room(lambda: lengths)
+
+    def _let_go(self, page: int) -> None:
+        if page not in self._sharers:
+            self._free.append(page)
+        elif self._sharers[page] > 1:
+            self._sharers[page] -= 1
+        else:
+            del self._sharers[page]
+
+    def _shared_places(self, wanted: Mapping[int, int], lengths: list[int]) -> list[tuple[int, int]]:
+        """The sequence and the column of each page to copy. The last holder of a page keeps it."""
+        places, copies = [], Counter[int]()
+        for b, end in wanted.items():
+            held = self._held[b]
+            for column in range(lengths[b] // self._page_size, min(cdiv(end, self._page_size), len(held))):
+                if end > lengths[b] and copies[held[column]] < self._sharers[held[column]]:
+                    copies[held[column]] += 1
+                    places.append((b, column))
+        return places
+
+    def _version(self) -> int | None:
+        """None for a table that was copied in inference mode."""
+        return None if self.table.is_inference() else self.table._version
+
+    def _follow_table(self) -> None:
+        """Takes over what the user has written to the table. It waits for the device."""
+        if not torch.equal(self.table, self._last_table):
+            held = [row[: len(own)] for row, own in zip(self.table.tolist(), self._held, strict=True)]
+            holders = Counter(page for row in held for page in row)
+            if strays := [page for page in holders if not 0 <= page < self._pages]:
+                raise ValueError(f"page_table names page {strays[0]}, but the pool has pages 0 to {self._pages - 1}")
+            self._held, self._sharers = held, holders - Counter(holders.keys())
+            self._free = [page for page in reversed(range(self._pages)) if page not in holders]
+            self._last_table, self._is_room_stale = self.table.clone(), True
+        self._last_version = self._version()
+
+    def _publish_room(self, lengths: Callable[[], list[int]]) -> None:
+        size = self._page_size
+        room = [min(len(held) * size, self._max_len) for held in self._held]
+        for b, length in enumerate(lengths() if self._sharers else ()):
+            shared = (c for c in range(length // size, len(self._held[b])) if self._held[b][c] in self._sharers)
+            if (column := next(shared, None)) is not None:
+                room[b] = max(length, column * size)
+        self.room.copy_(torch.tensor(room))
+        self._is_room_stale = False

@@ -90,6 +90,30 @@ def test_e4m3_operands_with_descales(module, draw):
     assert rel_error(out, exact_attention(q.float() * by[0], k.float() * by[1], v.float() * by[2])) < 0.075
 
 
+def test_e4m3_operands_may_require_a_gradient(module, draw):
+    qkv = [draw(1, 20, heads, 128, dtype=E4M3).requires_grad_() for heads in (2, 1, 1)]
+    out, _ = module.flash_attn_func(*qkv, return_attn_probs=True)
+    assert rel_error(out.detach(), exact_attention(*(x.detach().float() for x in qkv))) < 0.075
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_combine_joins_splits_whose_lse_has_its_heads_last(dtype, draw):
+    q, (k, v) = draw(2, 3, 4, 16).float(), draw(2, 2, 12, 4, 16).float()
+    parts = [
+        reference.attention(q, k[:, s], v[:, s], return_softmax_lse=True) for s in (slice(5), slice(5, 12), slice(0))
+    ]
+    outs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
+    exact, exact_lse = reference.attention(q, k, v, return_softmax_lse=True)
+    out, lse = ours.flash_attn_combine(outs, lses.mT, out_dtype=dtype)
+    torch.testing.assert_close((out, lse), (exact.to(dtype or torch.float32), exact_lse.mT))
+    given = torch.empty_like(out)
+    assert ours.flash_attn_combine(outs, lses.mT, given, dtype)[0] is given and torch.equal(given, out)
+    with pytest.raises(ValueError, match="lse_partial"):
+        ours.flash_attn_combine(outs, lses)
+    with pytest.raises(ValueError, match="out must be"):
+        ours.flash_attn_combine(outs, lses.mT, given[0])
+
+
 def test_e4m3_rope_tables_with_an_e4m3_q(on_path, draw, ints):
     on_path(fp8=True)
     q, new, (k, v) = draw(1, 1, 8, 64, dtype=E4M3), draw(1, 1, 1, 64, dtype=E4M3), draw(2, 1, 16, 1, 64, dtype=E4M3)
@@ -120,9 +144,8 @@ def test_sinks_chunks_and_packed_queries_are_passed_on(function, draw, ints):
 def test_what_we_cannot_compute_is_refused_by_name(function, draw, ints):
     x, cu = draw(1, 4, 1, 16), ints([0, 4])
     arguments = (x[0], x[0], x[0], cu, cu, 4, 4) if "varlen" in function else (x, x, x)
-    lacked = {"cu_seqlens_k_new": cu} if "kvcache" in function else {"qv": x}
-    for name, value in lacked.items():
-        with pytest.raises(UnsupportedError, match=name):
-            getattr(ours, function)(*arguments, **{name: value})
+    if "kvcache" not in function:
+        with pytest.raises(UnsupportedError, match="qv"):
+            getattr(ours, function)(*arguments, qv=x)
     with pytest.raises(UnsupportedError, match="head_dim is 32"):
         getattr(ours, function)(*arguments[:2], torch.cat([arguments[2]] * 2, -1), *arguments[3:])

@@ -21,6 +21,8 @@ MAX_PORTABLE_HEAD_DIM = 512  # in 16 bits
 MAX_LATENT_HEAD_DIM = 576  # over a cache: a latent and its RoPE columns
 _MAX_HEAD_DIM_BESIDE_QV = 128
 MAX_REQUESTS = 4096  # of packed queries over a cache, whose schedule is worked out in one program's registers
+NO_DECODE_BACKWARD = "attention over a cache has no backward pass: train with attention(), or detach its output"
+NO_ROTARY_GRADIENTS = "rotary_cos and rotary_sin get no gradients: detach them, or apply RoPE beforehand"
 
 
 def checked(problem: Problem) -> Problem:
@@ -67,7 +69,8 @@ def check_sizes(problem: Problem) -> None:
         _check_cache(problem, batch)
     elif entries != batch and not problem.packs_k:
         raise ValueError(f"k has batch {entries}, but q has batch {batch}")
-    if (capacity := problem.capacity) >= UNBOUNDED:
+    # An exported length may have no bound. Its operator checks again when it runs.
+    if not is_exporting() and (capacity := problem.capacity) >= UNBOUNDED:
         raise UnsupportedError(f"{k_name} holds {capacity} tokens a sequence; the limit is {UNBOUNDED - 1}")
     if new is not None:
         for name, x, width in (("k", new.k, problem.head_dim), ("v", new.v, problem.v_dim)):
@@ -100,7 +103,7 @@ def check_call(problem: Problem) -> None:
                 f"cache_seqlens is {length} and {new} tokens are new, but the cache holds {problem.capacity}"
             )
         if problem.rotary is not None and problem.rotary.rotary_seqlens is None:
-            _check_positions(problem.rotary.rotary_cos, length + new)
+            check_positions(problem.rotary.rotary_cos, length + new)
     if (out := problem.out) is not None:
         if out.numel() and out.data_ptr() in (problem.q.data_ptr(), problem.k.data_ptr(), problem.v.data_ptr()):
             raise ValueError("out must not share its memory with q, the keys or the values")
@@ -110,13 +113,15 @@ def check_call(problem: Problem) -> None:
             raise ValueError("out must not require a gradient, since autograd would not see it being written")
 
 
-def check_differentiable(problem: Problem) -> None:
+def lacks_backward(problem: Problem) -> str | None:
+    """Why a checked problem has no backward pass."""
+    if problem.cache is not None:
+        return NO_DECODE_BACKWARD
     if problem.options.fp8 or problem.options.qk_int8:
         option = "fp8" if problem.options.fp8 else "qk_int8"
         cause = "e4m3 operands have" if problem.q.dtype == E4M3 else f"{option}=True has"
-        raise UnsupportedError(f"{cause} no backward pass: call it under torch.no_grad(), or detach q, k and v")
-    if any(x.requires_grad for _, x in _given(problem.rotary)):
-        raise UnsupportedError("rotary_cos and rotary_sin get no gradients: detach them, or apply RoPE beforehand")
+        return f"{cause} no backward pass: train in 16 bits, or detach q, k and v"
+    return NO_ROTARY_GRADIENTS if any(x.requires_grad for _, x in _given(problem.rotary)) else None
 
 
 def check_keywords(function: Any, keywords: dict[str, Any]) -> None:
@@ -145,11 +150,18 @@ def check_entries(name: str, x: Tensor | None, batch: int) -> None:
         raise ValueError(f"{name} has {len(x)} entries, but there are {batch} sequences")
 
 
-def check_count(name: str, value: Any) -> int:
+def check_count(name: str, value: Any) -> Any:
+    if isinstance(value, torch.SymInt):  # a length that is being traced
+        return value
     is_integer = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
     if not is_integer or value < 0:
         raise ValueError(f"{name} must be an integer of 0 or more, not {value!r}")
     return int(value)
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting` says so under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
 
 
 def on_host(value: Any) -> Any:
@@ -273,13 +285,14 @@ def _check_options(problem: Problem) -> Options:
     )
 
 
-def _check_window(window_size: Any, causal: bool) -> tuple[int, int]:
+def _check_window(window_size: Any, causal: bool) -> tuple[Any, Any]:
     """Returns the keys visible to the left and right of the diagonal, with -1 for no limit."""
     sides = on_host(window_size)
     sides = [on_host(side) for side in sides] if isinstance(sides, tuple | list) else []
-    if len(sides) != 2 or not all(isinstance(side, numbers.Integral) for side in sides):
+    if len(sides) != 2 or not all(isinstance(side, (numbers.Integral, torch.SymInt)) for side in sides):
         raise ValueError(f"window_size must be two integers (left, right), with -1 for no limit, not {window_size!r}")
-    return max(int(sides[0]), -1), 0 if causal else max(int(sides[1]), -1)
+    left, right = (side if isinstance(side, torch.SymInt) else max(int(side), -1) for side in sides)
+    return left, 0 if causal else right
 
 
 def _finite(name: str, value: Any) -> float:
@@ -340,11 +353,11 @@ def _check_rotary_sizes(problem: Problem, batch: int) -> None:
         raise ValueError(f"rotary_sin has shape {list(sin.shape)}, but rotary_cos has {list(cos.shape)}")
     check_entries("rotary_seqlens", origins, batch)
     if problem.cache is None:
-        _check_positions(cos, max(problem.max_k, 1))
+        check_positions(cos, max(problem.max_k, 1))
     else:  # `check_call` holds a length on the host against the tables
-        _check_positions(cos, problem.capacity if problem.host_length is None and origins is None else 1)
+        check_positions(cos, problem.capacity if problem.host_length is None and origins is None else 1)
 
 
-def _check_positions(cos: Tensor, positions: int) -> None:
+def check_positions(cos: Tensor, positions: int) -> None:
     if cos.shape[0] < positions:
         raise ValueError(f"rotary_cos has {cos.shape[0]} positions, but {positions} are needed")

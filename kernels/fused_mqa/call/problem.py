@@ -309,11 +309,5 @@ class Problem:
         return replace(self, q=q, cache=cache, new=None, rotary=None, host_length=None)
 
 
-def is_tracked(q: Tensor, k: Tensor, v: Tensor, sinks: Any = None) -> bool:
-    """Whether autograd follows a call on these."""
-    learns_sinks = getattr(sinks, "requires_grad", False)
-    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or learns_sinks)
-
-
 def _slots(rows: int, size: int, sequences: int, is_packed: bool) -> int:
     return rows // size + sequences if is_packed else sequences * -(-rows // size)

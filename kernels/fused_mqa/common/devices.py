@@ -70,6 +70,11 @@ class _Thread(threading.local):
 _thread, _ALREADY_CURRENT = _Thread(), nullcontext()
 
 
+def is_current(gpu: int | None) -> bool:
+    """Whether `current` would have nothing to do for the GPU of this index, or with None for another device."""
+    return gpu is None or (_thread.has_context and gpu == torch.cuda.current_device())
+
+
 def current(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, so this makes `device` that one."""
     if device.type != "cuda":

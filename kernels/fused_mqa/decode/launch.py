@@ -26,6 +26,8 @@ from fused_mqa.formats import rotation
 
 _ADVANCED = 128  # lengths in one program
 _NO_DESCALES, _NO_PACKING = (None, None, None), Packing()
+# Makes a named tuple from all of its fields, in a third of the time that its class takes.
+_named: Any = tuple.__new__
 
 # Attends with the q that it is given, which is rotated, over a cache that already holds the problem's new tokens.
 Attention = Callable[[Problem, Tensor], Results]
@@ -112,21 +114,16 @@ class Step:
         if self._has_strided_tables:
             tables = cached, rows, leftpad, counts, table, cu_q, used_q
             cached, rows, leftpad, counts, table, cu_q, used_q = map(contiguous, tables)
-        cache = Cache(
-            _stored(problem.k, self._k_steps),
-            _stored(problem.v, self._v_steps),
-            None if problem.encoding is None else _stored(problem.encoding.scales, self._scale_steps),
-            rows,
-            table,
-            None if table is None else table.stride(0),
-            self._page_size,
-            self._alignment,
-        )
-        lengths = Lengths(cached, counts, leftpad, room, cu_q, used_q)
+        k, v = _stored(problem.k, self._k_steps), _stored(problem.v, self._v_steps)
+        scales = None if problem.encoding is None else _stored(problem.encoding.scales, self._scale_steps)
+        table_step = None if table is None else table.stride(0)
+        cache = _named(Cache, (k, v, scales, rows, table, table_step, self._page_size, self._alignment))
+        lengths = _named(Lengths, (cached, counts, leftpad, room, cu_q, used_q))
         length = capacity if problem.host_length is None else problem.host_length
         q_rows = self._q_len if cu_q is None else problem.q.shape[1]
-        sizes = Sizes(
-            self._batch, self._q_len, q_rows, capacity, length, self._new, self._left, self._right, self._workers
+        sizes = _named(
+            Sizes,
+            (self._batch, self._q_len, q_rows, capacity, length, self._new, self._left, self._right, self._workers),
         )
         descales = _NO_DESCALES if problem.descales is None else tuple(map(descale, problem.descales))
         q = problem.q if self._append is None else self._append(problem, cache, lengths, descales, sizes)
@@ -148,7 +145,7 @@ def _constant_steps(x: Tensor, paged: bool) -> tuple[Any, Any]:
 
 def _stored(x: Tensor, constants: Any) -> View:
     (page_step, token_step), steps = constants, x.stride()
-    return View(x, steps[0] if page_step is None else page_step, token_step, steps[2], steps[-1])
+    return _named(View, (x, steps[0] if page_step is None else page_step, token_step, steps[2], steps[-1]))
 
 
 @functools.lru_cache(maxsize=16)
@@ -260,7 +257,7 @@ class _Attend:
         partials = None if self._combine is None else q.new_empty(self._workspace, dtype=torch.float32)
         centre = problem.encoding.centre if self._needs_centre and problem.encoding else None
         hadamard = problem.encoding.hadamard if self._turns_back and problem.encoding else None
-        results, sinks = Destinations(*into, partials), contiguous(problem.sinks)
+        results, sinks = _named(Destinations, (*into, partials)), contiguous(problem.sinks)
         source = View(q, 0, *q.stride()[1:]) if self._packs_q else View(q, *q.stride())
         self._attend(source, cache, lengths, *descales, centre, hadamard, sinks, results, *self._scalars, *sizes)
         if self._combine is not None:

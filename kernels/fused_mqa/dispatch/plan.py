@@ -104,6 +104,10 @@ class Planner:
         """
         if self._path == "reference" or problem.upstream is not None:
             return None, False
+        if problem.rotary is not None and problem.is_latent and problem.values_lie_in_keys:
+            raise UnsupportedError(
+                "RoPE would turn the first columns of k, which are v_cache: apply it beforehand, or use qv"
+            )
         if problem.cache is not None and (problem.q is None or problem.q.numel() == 0 or problem.sequences == 0):
             return None, False
         route = self._configure(problem, self._wanted)

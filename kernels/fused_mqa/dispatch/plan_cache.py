@@ -32,6 +32,7 @@ class Variant:
 
     def __init__(self, problem: Problem) -> None:
         self.options, self.device, self.guard = problem.options, problem.k.device, Guard()
+        self.gpu = self.device.index if self.device.type == "cuda" else None
         self.calls: OrderedDict[Any, Call] = OrderedDict()
         self._planner: Planner | None = None
         self._families: OrderedDict[Any, Call] = OrderedDict()
@@ -60,8 +61,12 @@ class Call:
         self._launch: Callable[[Problem], Any] | None = None
 
     def __call__(self, problem: Problem) -> Any:
-        with devices.current(self._variant.device):
-            results = self._variant.guard.run(self._launch or self._plan_and_launch, problem)
+        variant, launch = self._variant, self._launch or self._plan_and_launch
+        if devices.is_current(variant.gpu):
+            results = variant.guard.run(launch, problem)
+        else:
+            with devices.current(variant.device):
+                results = variant.guard.run(launch, problem)
         if problem.out is None:
             return results
         out, lse = results

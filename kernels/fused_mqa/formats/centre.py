@@ -53,6 +53,12 @@ def clear(encoding: Encoding) -> None:
         encoding.plain_centre.zero_()
 
 
+def copy(source: Encoding, target: Encoding) -> None:
+    target.centre.copy_(source.centre)
+    if target.plain_centre is not None:
+        target.plain_centre.copy_(source.plain_centre)
+
+
 @triton.jit(do_not_specialize=["rows", "tokens", "step"])
 def centre_kernel(
     keys: View, counts: tl.tensor, hadamard: tl.tensor, centres: tl.tensor, plain_centres: tl.tensor, rows: tl.tensor,

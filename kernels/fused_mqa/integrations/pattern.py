@@ -121,7 +121,7 @@ class Pattern:
         options |= self.mask
         if self.kept is None and self.groups is None:
             return bottom_right(q, k, v, **rounding, **options)
-        if is_decode(q, k, v) and self.is_one_span:
+        if is_decode(q, k, v, options.get("sinks")) and self.is_one_span:
             return fused_mqa_kernel(q, k, v, cache_leftpad=self.leftpad, **options)
         queries, keys, longest = self._packing
         packed = _take(q, queries.rows), _take(k, keys.rows), _take(v, keys.rows)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fused_mqa.api import attention, autocast, fused_mqa_kernel
 from fused_mqa.call import checks
-from fused_mqa.call.problem import is_tracked
 from fused_mqa.common import devices
+from fused_mqa.dispatch import derivatives
 from fused_mqa.dispatch.routes import MAX_DECODE_TOKENS
 from fused_mqa.fallback.pytorch import torch_sdpa
 from fused_mqa.integrations.handover import hand_over
@@ -45,7 +45,7 @@ def scaled_dot_product_attention(
     if reason:
         hand_over(reason)
         return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    out = _laid_out_as(q)
+    out = None if derivatives.is_transformed() else _laid_out_as(q)  # torch.vmap may map k or v, and not q
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     return top_left(q, k, v, is_causal, softmax_scale=scale, out=out).transpose(1, 2)
 
@@ -75,11 +75,6 @@ def use_for_sdpa() -> Iterator[None]:
             functional.scaled_dot_product_attention = _replaced.pop()
 
 
-def can_run(q: Any, k: Any, v: Any, grouped: bool) -> bool:
-    """Whether the kernels take these [batch, heads, seq, dim] tensors."""
-    return obstacle(q, k, v, grouped) is None
-
-
 def obstacle(q: Any, k: Any, v: Any, grouped: bool, narrower_v: bool = False) -> str | None:
     """Why the kernels do not take these [batch, heads, seq, dim] tensors. It names no length, since those vary."""
     plain = (Tensor, torch.nn.Parameter)
@@ -87,6 +82,8 @@ def obstacle(q: Any, k: Any, v: Any, grouped: bool, narrower_v: bool = False) ->
         (type(x) in plain or torch.compiler.is_compiling()) and not x.is_nested and x.ndim == 4 for x in (q, k, v)
     ):
         return "our kernels take plain tensors of four dimensions"  # subclasses have rules of their own
+    if derivatives.is_forward_mode():
+        return derivatives.NO_FORWARD_MODE
     if q.dtype not in checks.DTYPES or not q.dtype == k.dtype == v.dtype:
         return "q, k and v are not all float16 or all bfloat16; load the model in 16 bits"
     (batch, heads, _, dim), kv_heads, v_dim = q.shape, k.shape[1], v.shape[3]
@@ -100,14 +97,20 @@ def obstacle(q: Any, k: Any, v: Any, grouped: bool, narrower_v: bool = False) ->
     return None
 
 
-def is_decode(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether the decode kernel suits these [batch, seq, heads, dim] tensors. It has no backward pass."""
-    return q.shape[1] <= MAX_DECODE_TOKENS and not is_tracked(q, k, v)
+def is_decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> bool:
+    """Whether the decode kernel suits these [batch, seq, heads, dim] tensors.
+
+    It has no backward pass, which an exported program may be asked for at any length.
+    """
+    if checks.is_exporting() or q.shape[1] > MAX_DECODE_TOKENS or derivatives.is_transformed():
+        return False
+    learns_sinks = sinks is not None and sinks.requires_grad
+    return not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or learns_sinks))
 
 
 def bottom_right(q: Tensor, k: Tensor, v: Tensor, fp8: bool = False, qk_int8: bool = False, **mask: Any) -> Tensor:
     """`attention`, or for a few queries the decode kernel, which splits the keys and stays in 16 bits."""
-    if is_decode(q, k, v):
+    if is_decode(q, k, v, mask.get("sinks")):
         return fused_mqa_kernel(q, k, v, **mask)
     return attention(q, k, v, fp8=fp8, qk_int8=qk_int8, **mask)
 
@@ -116,5 +119,7 @@ def top_left(q: Tensor, k: Tensor, v: Tensor, causal: bool, **options: Any) -> T
     """`bottom_right`, with a causal mask under which query i sees keys 0 to i."""
     if not causal:
         return bottom_right(q, k, v, **options)
-    k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+    if checks.is_exporting() or k.shape[1] > q.shape[1]:
+        seen = min(q.shape[1], k.shape[1])
+        k, v = k.narrow(1, 0, seen), v.narrow(1, 0, seen)
     return bottom_right(q, k, v, window_size=(-1, q.shape[1] - k.shape[1]), **options)

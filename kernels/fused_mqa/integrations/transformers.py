@@ -56,7 +56,7 @@ def attend(
     reason = "our kernels have no dropout" if dropout else f"our kernels take no {own[0]}" if own else None
 
     if isinstance(key, Stored) and not (reason or is_packed):
-        out = key.attend(query.transpose(1, 2), value, mask, causal, options)
+        out = key.attend(autocast(query).transpose(1, 2), value, mask, causal, options)
         if out is not None:
             return out, None
     q, k, v = (autocast(x.computed() if isinstance(x, Deferred) else x) for x in (query, key, value))
@@ -74,7 +74,11 @@ def attend(
         if isinstance(mask, Pattern):
             if not (reason := mask.obstacle):
                 return mask.attend(q, k, v, rounding, **options), None
-        elif (span := span_of(mask)) is not None and mask.shape == (len(q), 1, 1, k.shape[1]) and is_decode(q, k, v):
+        elif (
+            (span := span_of(mask)) is not None
+            and mask.shape == (len(q), 1, 1, k.shape[1])
+            and is_decode(q, k, v, options.get("sinks"))
+        ):
             return fused_mqa_kernel(q, k, v, cache_leftpad=span[0], cache_seqlens=span[1], **options), None
         elif torch.compiler.is_compiling():
             reason = "a mask with padding, a window or a static cache is dense where torch.compile traces its making"

@@ -1,11 +1,14 @@
 """A transformers cache that keeps each layer in a `KVCache`: allocated once, and if wanted in fewer bits."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from fused_mqa.call.checks import MAX_HEAD_DIM
+from fused_mqa.api import autocast
+from fused_mqa.call.checks import DTYPES, MAX_HEAD_DIM
 from fused_mqa.config import UnsupportedError
 from fused_mqa.integrations.transformers import NAMES
 from fused_mqa.integrations.transformers_stored import Stored
@@ -18,7 +21,7 @@ class _Layer(CacheLayerMixin):
     def __init__(self, config: Any, max_len: int, format: str | None, window: int | None) -> None:
         super().__init__()
         del self.keys, self.values
-        self.is_sliding, self._window = window is not None, window
+        self.is_sliding, self.sliding_window = window is not None, window
         self._config, self._max_len, self._format = config, max_len, format
         self._length = 0
         self.cache: KVCache | None = None
@@ -30,21 +33,26 @@ class _Layer(CacheLayerMixin):
                 f"a FusedCache holds keys and values of one width, a multiple of 8 up to {MAX_HEAD_DIM}, and this model"
                 f" caches widths of {dim} and {value_states.shape[-1]}: use the default cache"
             )
-        self.dtype, self.device = key_states.dtype, key_states.device
-        self.cache = KVCache(
-            batch, self._max_len, heads, dim, dtype=self.dtype, device=self.device, format=self._format
-        )
-        self.is_initialized = True
+        if (dtype := autocast(key_states).dtype) not in DTYPES:
+            raise UnsupportedError(
+                f"a FusedCache takes float16 or bfloat16, and these keys are {dtype}: load the model in 16 bits, or"
+                " run it under torch.autocast"
+            )
+        self.dtype, self.device = dtype, key_states.device
+        self.cache, self.is_initialized = self._allocate(batch, heads, dim), True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self._format and (name := self._config._attn_implementation) not in NAMES:
             raise UnsupportedError(
                 f"a FusedCache in {self._format} needs attn_implementation='fused_mqa', and the model has {name!r}"
             )
-        if self.cache is None:
+        k, v = key_states.transpose(1, 2), value_states.transpose(1, 2)
+        if self.cache is None or (self._length == 0 and not self._suits(autocast(k))):
             self.lazy_initialization(key_states, value_states)
         assert self.cache is not None
-        self.cache.append(key_states.transpose(1, 2), value_states.transpose(1, 2))
+        if not k.dtype == v.dtype == self.dtype:
+            k, v = autocast(k), autocast(v)
+        self.cache.append(k, v)
         was_empty, start, end = self._length == 0, self._start, self._length + key_states.shape[2]
         self._length = end
         return (key_states, value_states) if was_empty else (self._held(start, False), self._held(start, True))
@@ -69,24 +77,53 @@ class _Layer(CacheLayerMixin):
 
     def crop(self, length: int) -> None:
         """A positive `length` is the tokens to keep, and any other minus the tokens to drop."""
+        length = int(length)
         self._keep(min(length, self._length) if length > 0 else max(self._length + length, 0))
 
     def reset(self) -> None:
         self._keep(0)
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        raise UnsupportedError("a FusedCache cannot reorder its sequences: use the default cache for beam search")
+    def batch_select_indices(self, indices: Any) -> None:
+        """The batch becomes these sequences. If there are as many as before, they stay in the same memory."""
+        if self.cache is None or self._length == 0:
+            return
+        source, (batch, _, heads, _) = self.cache, self.cache.k.shape
+        chosen = torch.arange(batch, device=self.device)[
+            indices.to(self.device) if torch.is_tensor(indices) else indices
+        ]
+        if len(chosen) != batch:
+            self.cache = self._allocate(len(chosen), heads, source.head_dim)
+        self.cache.copy_sequences(source, chosen, self._length)
+
+    reorder_cache = batch_select_indices
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.cache is not None:
+            self.batch_select_indices(torch.arange(len(self.cache.lengths)).repeat_interleave(repeats))
+
+    def offload(self) -> None:
+        raise UnsupportedError("a FusedCache stays on its device: use the default cache for offloading")
 
     @property
     def _start(self) -> int:
         """Like transformers' own cache it shows only a window's keys, since some models have no mask for the rest."""
-        return 0 if self._window is None else max(self._length - self._window + 1, 0)
+        return 0 if self.sliding_window is None else max(self._length - self.sliding_window + 1, 0)
 
     def _held(self, start: int, is_values: bool) -> Tensor:
         assert self.cache is not None
         if self._format:
             return Stored.of(self.cache, start, self._length, is_values)
-        return (self.cache.v if is_values else self.cache.k)[:, start : self._length].transpose(1, 2)
+        return self.cache.tracked(
+            (self.cache.v if is_values else self.cache.k)[:, start : self._length].transpose(1, 2)
+        )
+
+    def _allocate(self, batch: int, heads: int, dim: int) -> KVCache:
+        return KVCache(batch, self._max_len, heads, dim, dtype=self.dtype, device=self.device, format=self._format)
+
+    def _suits(self, k: Tensor) -> bool:
+        """A cache that was reset may get another batch."""
+        assert self.cache is not None
+        return (len(k), k.dtype, k.device) == (len(self.cache.lengths), self.dtype, self.device)
 
     def _keep(self, length: int) -> None:
         self._length = length
@@ -117,6 +154,12 @@ class FusedCache(Cache):
                     " FusedCache cannot: use the default cache"
                 )
         super().__init__(layers=layers)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Tensor | None]]:
+        """Each layer's keys, values and window, as the default cache gives them."""
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield layer.keys, layer.values, None if window is None else torch.tensor(window)
 
     @property
     def nbytes(self) -> int:

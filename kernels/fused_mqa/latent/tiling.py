@@ -58,10 +58,6 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
         raise UnsupportedError(f"a latent cache takes up to {MAX_REQUESTS} sequences, not {batch}")
     if wanted.persistent and options.num_splits:
         raise UnsupportedError("persistent=True places the splits itself, so num_splits must be 0")
-    if problem.rotary is not None and problem.values_lie_in_keys:
-        raise UnsupportedError(
-            "RoPE would turn the first columns of k, which are v_cache: apply it beforehand, or use qv"
-        )
     columns, tokens = _columns(problem), max(problem.max_q, 1)
     q_len = tokens if tokens * problem.heads <= _MOST_ROWS else max(_CHUNK_ROWS // problem.heads, 1)
     lack = _hopper_lacks(problem, columns) if hopper else "this path"

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 
-from fused_mqa import reference
+from fused_mqa import UnsupportedError, explain, fused_mqa_kernel, reference
+from fused_mqa.common import devices
 from fused_mqa.kv_cache import KVCache
 
 
@@ -158,6 +161,88 @@ def test_the_centre_comes_from_real_tokens_after_rope_and_anew_once_the_cache_is
         assert (cache.read(0)[0] - expected).abs().max() < 0.25
     cache.page_table[1] = cache.page_table[0]  # sequences may share pages
     assert torch.equal(cache.read(1)[0], cache.read(0)[0][:3])
+
+
+def refuse(cache, k, ints):
+    with pytest.raises(ValueError, match="more pages"):
+        cache.append(*[k.repeat(1, 3, 1, 1)] * 2)
+
+
+BEFORE = {
+    "truncate(0)": lambda cache, k, ints: (cache.append(k, k), cache.truncate(0)),
+    "truncate by a list": lambda cache, k, ints: (cache.append(k, k, counts=[9, 0]), cache.truncate([0, 5])),
+    "truncate by a tensor": lambda cache, k, ints: (cache.append(k, k), cache.truncate(ints([0, 0]))),
+    "counts of 0": lambda cache, k, ints: cache.append(k, k, counts=[0, 0]),
+    "counts of 0 in a tensor": lambda cache, k, ints: cache.append(k, k, counts=ints([0, 0])),
+    "a refused append": refuse,
+}
+
+
+@pytest.mark.parametrize(
+    ("before", "pages"), [(name, pages) for name in BEFORE for pages in (None, 4) if pages or "refused" not in name]
+)
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_an_empty_cache_rounds_as_a_new_one_whatever_came_before(format, before, pages, make, draw, ints):
+    used, new = (make(kv_heads=1, format=format, page_size=16, pages=pages) for _ in range(2))
+    warm_up, k = draw(2, 2, 24, 1, 64)
+    warm_up[..., :4] += 100
+    k[..., 8:12] -= 50
+    BEFORE[before](used, warm_up, ints)
+    for cache in (used, new):
+        cache.append(k, k)
+    assert torch.equal(used.read(1)[0], new.read(1)[0]) and (used.read(1)[0] - k[1]).abs().max() < 1
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_the_centre_stays_while_any_sequence_has_tokens(as_tensor, make, draw, ints):
+    cache, (k, other) = make(kv_heads=1, format="int8"), draw(2, 2, 24, 1, 64)
+    cache.append(k + 50, k)
+    held = cache.read(1)[0]
+    cache.truncate(ints([0, 24]) if as_tensor else [0, 24])
+    cache.append(other, other)
+    assert torch.equal(cache.read(1)[0][:24], held)
+
+
+@pytest.mark.gpu
+def test_drafts_and_their_truncation_never_wait(make, draw, ints):
+    cache, q, (k, v), kept = make(format="int8"), draw(2, 4, 4, 64), draw(2, 2, 4, 2, 64), ints([5, 6])
+    for mode in ("default", "default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            cache.attend(q, k, v, causal=True)
+            cache.truncate(kept)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert cache.lengths.tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("options", [{"fp8": True}, {"pack_gqa": False}, {"sm_margin": None}], ids=str)
+def test_attend_takes_the_kernels_settings(options, on_path, make, draw):
+    config, cache = on_path(fp8="fp8" in options), make(batch=1, max_len=640, kv_heads=1, page_size=16)
+    if config is None:
+        pytest.skip("the reference has no settings")
+    if "sm_margin" in options:
+        options = {"sm_margin": devices.limits(cache.device).sms - 3}
+    q, (k, v) = draw(1, 128 if "fp8" in options else 1, 2, 64), draw(2, 1, 130, 1, 64)
+    out = cache.attend(q, k, v, config=config, **options)
+    own = {"cache_seqlens": cache.lengths, "page_table": cache.page_table, "config": config}
+    assert torch.equal(out, fused_mqa_kernel(q, cache.k, cache.v, **own, **options))
+    assert cache.explain(q, config=config, **options) != cache.explain(q, config=config)
+    assert relative_error(out.float(), reference.attention(q, k, v)) < (0.1 if "fp8" in options else 2e-3)
+
+
+def test_a_format_is_not_rounded_again(make, draw):
+    with pytest.raises(UnsupportedError, match="without a format"):
+        make(format="int8").attend(draw(2, 1, 2, 64), fp8=True)
+
+
+def test_explain_takes_rope_tables_as_the_call_that_appends_does(make, draw):
+    cache, q, k, table = make(), draw(2, 1, 4, 64), draw(2, 1, 2, 64), draw(150, 16)
+    rope = {"rotary_cos": table, "rotary_sin": table}
+    explained = partial(explain, q, cache.k, cache.v, op="decode", cache_seqlens=cache.lengths)
+    assert explained(**rope) == cache.explain(q, k, k, **rope)
+    with pytest.raises(ValueError, match="rotary_cos has 9 positions"):
+        explained(rotary_cos=table[:9], rotary_sin=table[:9])
 
 
 def test_a_sequence_without_the_offset_is_not_harmed_by_those_with_it(without_triton):

@@ -1,5 +1,7 @@
 """A `KVCache` that serves some of its sequences at a time, from a pool of pages."""
 
+import copy
+
 import pytest
 import torch
 
@@ -55,6 +57,77 @@ def test_a_pool_takes_only_its_pages_and_hands_them_on(pooled, draw):
     cache.append(v, k, sequences=[0], counts=[48])
     for row, (keys, length) in enumerate([(v, 48), (k, 17), (k, 3)]):
         assert torch.equal(cache.read(row)[0], keys[0, :length].float())
+
+
+@pytest.fixture
+def sharing(pooled, draw):
+    """Sequences 0 and 1 have the same 24 tokens, in the same two pages."""
+
+    def build(**options):
+        cache, k = pooled(**options), draw(1, 24, 1, 64).expand(2, -1, -1, -1)
+        cache.append(k, k, sequences=[0, 1])
+        cache.page_table[1] = cache.page_table[0]
+        return cache
+
+    return build
+
+
+@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+@pytest.mark.parametrize(("kept", "free"), [(0, 3), (5, 2), (16, 3), (20, 2)])
+def test_a_shared_page_outlives_the_truncation_of_its_first_owner(kept, free, format, sharing, draw):
+    with torch.inference_mode():
+        cache, new = sharing(format=format), draw(1, 16, 1, 64)
+        held = torch.stack(cache.read(1))
+        cache.truncate([kept, 24, 0])
+        cache.append(new, new, sequences=[0])
+        assert torch.equal(torch.stack(cache.read(1)), held) and cache.free_pages == free
+        assert torch.equal(torch.stack(cache.read(0))[:, :kept], held[:, :kept])
+
+
+def test_the_last_holder_of_a_page_needs_no_copy_and_a_refusal_changes_nothing(sharing, draw):
+    cache, new = sharing(pages=4), draw(2, 9, 1, 64)
+    with pytest.raises(ValueError, match="need 3 more pages, but the pool has 2 free"):
+        cache.append(new, new, sequences=[0, 1])
+    cache.append(new, new, sequences=[0, 1], counts=[8, 9])
+    assert cache.free_pages == 0
+    assert all(torch.equal(cache.read(b)[0][24:], new[b, : 8 + b].float()) for b in range(2))
+
+
+def test_a_replay_writes_to_no_shared_page_until_reserve_has_copied_it(sharing, draw, monkeypatch):
+    cache, new = sharing(), draw(3, 2, 1, 64)
+    cache.truncate([20, 24, 0])
+    held = cache.read(1)[0]
+    for wanted, length in ((0, 20), (22, 22)):
+        cache.reserve([wanted, 0, 0])
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "_capturing", lambda: True)
+            cache.append(new, new, counts=[2, 0, 0])
+        assert cache.lengths.tolist() == [length, 24, 0] and torch.equal(cache.read(1)[0], held)
+    assert cache.overflowed.tolist() == [True, False, False]
+
+
+def test_a_copy_made_in_inference_mode_follows_its_table(sharing, draw):
+    with torch.inference_mode():
+        cache = copy.deepcopy(sharing())
+        cache.append(*draw(2, 3, 1, 1, 64))
+    assert cache.free_pages == 2 and not torch.equal(cache.read(0)[0], cache.read(1)[0])
+
+
+def test_truncate_leaves_the_pages_that_others_reserved(pooled, draw):
+    cache = pooled()
+    cache.append(*draw(2, 3, 9, 1, 64), counts=[9, 9, 0])
+    cache.reserve(32)
+    cache.truncate([3, 4096, 0])
+    assert cache.free_pages == 1
+    cache.truncate(0)
+    assert cache.free_pages == 6
+
+
+def test_a_page_outside_the_pool_is_refused_before_anything_is_written(sharing, draw):
+    cache = sharing()
+    cache.page_table[1, 1] = 6
+    with pytest.raises(ValueError, match="page_table names page 6"):
+        cache.append(*draw(2, 3, 1, 1, 64))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import fused_mqa
 from fused_mqa import KernelConfig, attention, attention_varlen, fused_mqa_kernel
-from fused_mqa.api import prefill_problem
+from fused_mqa.api import decode_problem, prefill_problem
+from fused_mqa.call.storage import NewTokens
 from fused_mqa.config import decode_config, encode_config
 from fused_mqa.dispatch import ops
 from fused_mqa.flash_attn_interface import flash_attn_func, flash_attn_with_kvcache
@@ -35,12 +36,12 @@ def test_opcheck(qkv, device):
     packing = {"cu_seqlens_q": cu, "cu_seqlens_k": cu, "max_seqlen_q": 25, "max_seqlen_k": 25, "seqused_k": cu[1:] - 20}
 
     def flat(*qkv, **options):
-        return ops.arguments("attention", prefill_problem(*qkv, deterministic=True, **options))
+        return ops.arguments("attention", prefill_problem(*qkv, deterministic=True, **options), keeps_lse=True)
 
     for arguments in (flat(*leaves(qkv), causal=True), flat(*leaves(x[0] for x in qkv), **packing)):
         assert set(torch.library.opcheck(torch.ops.fused_mqa.attention, arguments).values()) == {"SUCCESS"}
-    shared = flat(*qkv)[:17]
-    out, lse = torch.ops.fused_mqa.attention(*shared, True)
+    out, lse = torch.ops.fused_mqa.attention(*flat(*qkv))
+    shared = flat(*qkv)[: ops.NAMES["attention_backward"].index("out")]
     torch.library.opcheck(torch.ops.fused_mqa.attention_backward, (*shared, out, lse, out, None))
     torch.library.opcheck(torch.ops.fused_mqa.attention, flat(*qkv, fp8=True))
 
@@ -48,10 +49,10 @@ def test_opcheck(qkv, device):
 @pytest.mark.parametrize("new", [0, 1])
 def test_opcheck_of_decode(new, qkv):
     q, k, v = qkv
-    tensors = q[:, :1].clone(), k, v, *([k[:, :1].clone()] * 2 if new else [None] * 2), *[None] * 10
-    settings = 7, None, True, [-1, -1], 0.0, True, 0, None, 0, True, []
-    operator = torch.ops.fused_mqa.append_decode if new else torch.ops.fused_mqa.decode
-    assert set(torch.library.opcheck(operator, (*tensors, *settings)).values()) == {"SUCCESS"}
+    problem = decode_problem(q[:, :1].clone(), k, v, cache_seqlens=7, causal=True, return_softmax_lse=True)
+    name, problem.new = ("append_decode", NewTokens(*[k[:, :1].clone()] * 2)) if new else ("decode", None)
+    results = torch.library.opcheck(getattr(torch.ops.fused_mqa, name), ops.arguments(name, problem))
+    assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("config", [None, KernelConfig(), KernelConfig(64, 32, pingpong=False, path="hopper")], ids=str)
@@ -194,6 +195,17 @@ def test_use_for_sdpa_reaches_pytorchs_modules_and_ends_even_on_an_error(device)
         torch.testing.assert_close(layer(x, x, x, need_weights=False)[0], expected, atol=1e-3, rtol=1e-2)
         raise KeyError
     assert F.scaled_dot_product_attention is original
+
+
+def test_a_compiled_single_token_takes_the_decode_operator(qkv):
+    targets, (q, k, v) = [], (x.transpose(1, 2) for x in qkv)
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compile(fused_mqa.scaled_dot_product_attention, fullgraph=True, backend=backend)(q[:, :, :1], k, v)
+    assert "fused_mqa.decode" in targets
 
 
 def test_sdpa_compiles_whole(device):

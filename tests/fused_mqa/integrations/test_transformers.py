@@ -3,6 +3,7 @@
 Outside `fallbacks`, a call that leaves our kernels raises.
 """
 
+import copy
 import subprocess
 import sys
 from unittest import mock
@@ -113,6 +114,69 @@ def test_generate_with_a_fused_cache_and_in_fp8(name, format, padding, least, mo
         error = rel_error(scores(model, batch(padding), **{CACHE: cache}), scores(build("eager"), batch(padding)))
     assert least <= error < most and len(reasons) == (padding == "gap")
     assert cache.nbytes == 2 * 2 * 32 * {None: 4 * 32, "fp8": 2 * 32 + 4, "k8v4": 32 + 16 + 4}[format]
+
+
+@pytest.mark.parametrize(("format", "most"), [(None, 0.01), ("int8", 0.05)])
+def test_a_fused_cache_under_autocast_with_float32_weights(format, most, build, batch, device):
+    model = build("fused_mqa", dtype=torch.float32)
+    with torch.autocast(device, torch.float16), fallbacks() as reasons:
+        ours = scores(model, batch("left"), **{CACHE: FusedCache(model.config, 32, format)})
+    assert rel_error(ours, scores(build("eager", dtype=torch.float32), batch("left"))) < most and not reasons
+    with pytest.raises(UnsupportedError, match="autocast"):
+        scores(model, batch("left"), **{CACHE: FusedCache(model.config, 32, format)})
+
+
+CHANGES = {
+    "batch_repeat_interleave": lambda cache: cache.batch_repeat_interleave(2),
+    "batch_select_indices": lambda cache: cache.batch_select_indices(torch.tensor([2, 0])),
+    "a mask of sequences": lambda cache: cache.batch_select_indices(torch.tensor([False, True, True])),
+    "reorder_cache": lambda cache: cache.reorder_cache(torch.tensor([1, 1, 0])),
+    "crop": lambda cache: cache.crop(-2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize(("format", "most"), [(None, 1e-9), ("fp8", 0.04), ("int8", 0.01)])
+@pytest.mark.filterwarnings("ignore:a FusedCache in .* is widened")
+def test_a_fused_cache_changes_as_the_default_one(format, most, change, build, draw):
+    config, (prompt, token) = build("fused_mqa").config, (draw(2, 6, 1, tokens, 32) for tokens in (6, 1))
+    prompt[0, ..., 3] += 20
+    caches = [FusedCache(config, 8, format), transformers.DynamicCache(config=config)]
+    for cache in caches:
+        change(cache)
+        for layer in range(2):
+            cache.update(*prompt[:, :3], layer)
+        change(cache)
+    ours, theirs = copy.deepcopy(caches[0]), caches[1]
+    caches[0].reset()
+    assert caches[0].update(*prompt[:, :1], 0)[0].shape == (1, 1, 6, 32)
+    for cache in (ours, theirs):
+        cache.update(*token[:, : len(theirs.layers[1].keys)], 1)
+    for own, other in zip(ours, theirs, strict=True):
+        assert own[0].shape == other[0].shape and max(rel_error(own[i], other[i].double()) for i in (0, 1)) < most
+
+
+@pytest.mark.parametrize("family", ["llama", "sliding window"])
+def test_beam_search_with_a_fused_cache(family, build, batch):
+    model = build("fused_mqa", family)
+    options = batch("left") | {
+        "max_new_tokens": 4,
+        "num_beams": 2,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    ours, theirs = (model.generate(**options, **given) for given in ({CACHE: FusedCache(model.config, 32)}, {}))
+    assert rel_error(torch.stack(ours.logits), torch.stack(theirs.logits).double()) < 0.01
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.filterwarnings("ignore:a FusedCache in .* is widened")
+def test_backward_through_a_fused_caches_keys_raises(format, build, draw):
+    cache, k = FusedCache(build("fused_mqa").config, 8, format), draw(1, 1, 3, 32).requires_grad_()
+    cache.update(k, k, 0)
+    keys, _ = cache.update(k, k, 0)
+    with pytest.raises(UnsupportedError, match="no backward pass"):
+        (keys.sum() + k.sum()).backward()
 
 
 def test_an_fp8_cache_refuses_another_attention(build, batch):

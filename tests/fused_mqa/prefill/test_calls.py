@@ -204,12 +204,10 @@ BAD_ARGUMENTS = {
     "window_size must be two integers": lambda q, k, v: {"window_size": 5},
     "softcap must be positive": lambda q, k, v: {"softcap": -1.0},
     "softmax_scale must be a finite": lambda q, k, v: {"softmax_scale": torch.nan},
-    "qk_int8=True has no backward pass": lambda q, k, v: {"q": q.requires_grad_(), "qk_int8": True},
     "iterations must be an integer": lambda q, k, v: {"fp8": True, "iterations": -1},
     "rotary_cos and rotary_sin": lambda q, k, v: {"rotary_cos": q[0, :, 0]},
     "rotary_cos has 2 positions": lambda q, k, v: dict.fromkeys(["rotary_cos", "rotary_sin"], q[0, :2, 0, :8]),
     "config must be a KernelConfig": lambda q, k, v: {"config": {"block_q": 64}},
-    "fp8=True has no backward pass": lambda q, k, v: {"q": q.requires_grad_(), "fp8": True},
 }
 
 

@@ -73,7 +73,6 @@ def test_errors_name_the_argument(draw):
         ({"k_descale": table}, ValueError, r"k_descale must be float32 \[1, 1\]"),
         ({"qk_int8": True, "fp8": True}, ValueError, "qk_int8"),
         ({"rotary_cos": table, "rotary_sin": table}, UnsupportedError, "rotary_cos"),
-        ({"q": x.clone().requires_grad_()}, UnsupportedError, "e4m3 operands have no backward pass"),
     ]:
         with pytest.raises(kind, match=message):
             attention(**{"q": x, "k": x, "v": x, **changes})
