@@ -15,13 +15,14 @@ from torch import Tensor
 
 from fabench.contenders.base import Settings
 from fabench.contenders.fa3 import Fa3Build, InE4m3, varlen_splits
+from fabench.errors import install_hint
 from fabench.inputs.layout import Inputs, is_packed
 from fabench.measure.replay import Call
 from fabench.refusals import Unavailable, Unsupported
 from fabench.results import spell
 from fabench.suite import Case, KernelSpec
 
-INSTALL = "Install vLLM 0.26 with `pip install 'fabench[vllm]'`."
+INSTALL = f"Install vLLM 0.26 with {install_hint('vllm')}."
 _PACKAGE = "fabench_vllm_flash_attn"
 # FA3's names for what vLLM's function calls otherwise.
 _RENAMED = {"cache_seqlens": "seqused_k", "page_table": "block_table", "sinks": "s_aux"}
