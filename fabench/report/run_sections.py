@@ -1,7 +1,7 @@
 """What a report says about a run's figures."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fabench.catalogue import FIGURES
 from fabench.report.document import Cell, Column, Document, Room, Section, Table
@@ -9,7 +9,8 @@ from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell, interva
 from fabench.report.serving import serving_section
 from fabench.report.verdict_sections import failure_sections, headline
 from fabench.results import FAILING_STATUSES, Record, Run, average
-from fabench.suite import Case, Workload
+from fabench.suite import Case, Workload, format_value
+from fabench.suite.totals import separate_totals
 from fabench.verdict import Verdict
 from fabench.verdict.advice import throttling
 from fabench.verdict.gates import geomean, stored_speedup
@@ -67,6 +68,16 @@ def by_workload(run: Run) -> list[tuple[Workload, list[Record]]]:
     return [(workload, records[workload.name]) for workload in run.suite.workloads if records[workload.name]]
 
 
+def _by_total(run: Run) -> Iterator[tuple[Workload, list[Record]]]:
+    """A workload that has several total times, such as one for each cache format, is split into a part for each."""
+    for workload, records in by_workload(run):
+        for where in separate_totals(workload.cases):
+            name = workload.name + "".join(f" {key}={format_value(key, value)}" for key, (value,) in where.items())
+            cases = tuple(case for case in workload.cases if case.matches(where))
+            part = workload.model_copy(update={"name": name, "cases": cases})
+            yield part, [record for record in records if record.case.matches(where)]
+
+
 def _speed_title(run: Run, title: str) -> str:
     return f"{title} (CPU times: no speed result)" if run.environment.device == "cpu" else title
 
@@ -77,7 +88,7 @@ def summary_section(run: Run) -> Section:
     columns += [Column(title, True) for title in ("time-weighted", "least", "most")]
     columns += [Column("from Python", True, Room.WIDE), Column("energy", True), Column("worst error", True)]
     rows = []
-    for workload, records in by_workload(run):
+    for workload, records in _by_total(run):
         for kernel in workload.kernels[1:]:
             timed = [record for record in records if record.kernel == kernel and record.speedup is not None]
             if speedups := list(filter(None, map(stored_speedup, timed))):

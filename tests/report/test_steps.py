@@ -23,6 +23,16 @@ def test_the_summary_weights_a_traces_steps_by_their_time_unless_one_is_missing(
     assert time_weighted(lambda case: timed(50) if case.kv_len == 10 else {"status": "oom"}) == ""
 
 
+def test_each_cache_format_has_its_own_total():
+    cases = [*CASES, *(case | {"kv_dtype": "e4m3"} for case in CASES)]
+    table = summary_section(make_run({"fused": lambda case: timed(25 if case.kv_dtype else 50)}, cases=cases)).table
+    place = [column.title for column in table.columns].index("time-weighted")
+    assert [(row[0].text, row[place].text) for row in table.rows] == [
+        ("w kv_dtype=none", "2.00x"),
+        ("w kv_dtype=e4m3", "4.00x"),
+    ]
+
+
 def test_a_step_is_named_for_its_requests():
     run = make_run({}, cases=CASES)
     assert list(map(CaseNames(run.cases).name, run.cases)) == ["64x1:10", "512:900+2x1:10"]
