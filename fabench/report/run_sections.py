@@ -9,7 +9,8 @@ from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell, interva
 from fabench.report.serving import serving_section
 from fabench.report.verdict_sections import failure_sections, headline
 from fabench.results import FAILING_STATUSES, Record, Run, average
-from fabench.suite import Case, Workload, format_value
+from fabench.suite import Case, Workload
+from fabench.suite.case import format_key
 from fabench.suite.totals import separate_totals
 from fabench.verdict import Verdict
 from fabench.verdict.advice import throttling
@@ -72,7 +73,7 @@ def _by_total(run: Run) -> Iterator[tuple[Workload, list[Record]]]:
     """A workload that has several total times, such as one for each cache format, is split into a part for each."""
     for workload, records in by_workload(run):
         for where in separate_totals(workload.cases):
-            name = workload.name + "".join(f" {key}={format_value(key, value)}" for key, (value,) in where.items())
+            name = " ".join([workload.name, *(format_key(key, value) for key, (value,) in where.items())])
             cases = tuple(case for case in workload.cases if case.matches(where))
             part = workload.model_copy(update={"name": name, "cases": cases})
             yield part, [record for record in records if record.case.matches(where)]

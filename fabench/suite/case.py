@@ -126,11 +126,13 @@ class Case(Frozen):
     score: Annotated[Function | None, OR_NONE] = Field(
         default=None, description="A FlexAttention score_mod, as file.py:function, applied after any softcap."
     )
+    total: str | None = None  # where a workload lists several configs or traces: this one's, such as `config=a.json`
+    repeat: int = 0  # how many earlier totals of the workload have this same case, which keeps its id unique
 
     @cached_property
     def case_id(self) -> str:
         """Unique within a suite, such as `prefill/seq_len=16K,kv_heads=8,causal=true`. Not safe as a file name."""
-        keys = self.model_dump(exclude_defaults=True, exclude={"workload", "weight"})
+        keys = self.model_dump(exclude_defaults=True, exclude={"workload", "weight", "total"})
         if self.outlier_share == DEFAULT_OUTLIER_SHARE:
             del keys["outlier_share"]
         if self.requests:
@@ -212,6 +214,11 @@ def _abridged(requests: Sequence[Requests]) -> str:
     largest = max(requests, key=lambda each: each.q_len * each.kv_len)
     others = sum(each.number for each in requests) - largest.number
     return f"{format_requests([largest])}+{others}-more-{zlib.crc32(format_requests(requests).encode()):08x}"
+
+
+def format_key(key: str, value: object) -> str:
+    """Such as `kv_len=4K`. A case's `total` is such text already."""
+    return str(value) if key == "total" and value else f"{key}={format_value(key, value)}"
 
 
 def format_value(key: str, value: object) -> str:

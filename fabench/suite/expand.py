@@ -10,7 +10,7 @@ from fabench.catalogue import OPS
 from fabench.serving.configs import LayerShape, heads_per_gpu
 from fabench.serving.files import remark
 from fabench.serving.schedule import Step
-from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests, format_value
+from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests, format_key
 from fabench.suite.grammar import (
     AXES,
     TRACE_DEFAULTS,
@@ -31,6 +31,8 @@ _ORDER = [*(key for key in CaseKeys.model_fields if key not in AXES and key != "
 _LENGTH_WAYS = (("requests",), ("trace",), ("kv_len", "q_len", "batch", "ragged"))
 # Keys that no case records, with their defaults. Each value is another deployment, and no total may add up two of them.
 _SPLITTING_KEYS = {"tp": 1, "prefix_caching": False}
+# Likewise beside a config or a trace; but their cases stay in one workload, and differ in `total`.
+_TOTAL_KEYS = ("config", "trace", "trace_columns", "token_budget", "max_requests", "steps", *LayerShape._fields)
 _CACHE = ("`op: decode` or `op: step`", lambda keys: OPS[keys.get("op", "prefill")].cached)
 # Keys that mean something on some cases only, with what those have and its test.
 _CONDITIONAL_KEYS: dict[str, tuple[str, Callable[[_Values], bool]]] = {
@@ -60,15 +62,28 @@ def expand_cases(name: str, defaults: Defaults | None, workload: WorkloadKeys, s
     for keys, layers in choices:
         _check_trace(keys, layers, sources)
     split = {key: usual for key, usual in _SPLITTING_KEYS.items() if len({k.get(key, usual) for k, _ in choices}) > 1}
-    cases: dict[Case, float] = {}
-    for keys, layers in choices:
-        label = "".join(f" {key}={format_value(key, keys.get(key, usual))}" for key, usual in split.items())
-        for case, weight in _cases(name + label, keys, layers, sources).items():
-            cases.setdefault(case, weight)
-    return tuple(
-        Case.model_validate(dict(case, weight=float(f"{weight:.6g}"))) if weight else case
-        for case, weight in cases.items()
-    )
+    weights: dict[tuple[Case, str | None], float] = {}
+    for (keys, layers), total in zip(choices, _totals([keys for keys, _ in choices]), strict=True):
+        label = " ".join([name, *(format_key(key, keys.get(key, usual)) for key, usual in split.items())])
+        for case, weight in _cases(label, keys, layers, sources).items():
+            weights.setdefault((case, total), weight)
+    cases, repeats = [], Counter[Case]()
+    for (case, total), weight in weights.items():
+        more = {"weight": float(f"{weight:.6g}") or None, "total": total, "repeat": repeats[case]}
+        cases.append(Case.model_validate(dict(case) | more) if weight or total or repeats[case] else case)
+        repeats[case] += 1
+    return tuple(cases)
+
+
+def _totals(choices: Sequence[_Values]) -> list[str | None]:
+    """For each choice, the values that tell its model and traffic from those of the others."""
+    own = [TRACE_DEFAULTS | keys if keys.keys() & {"config", "trace"} else {} for keys in choices]
+    listed = [key for key in _TOTAL_KEYS if len({keys.get(key, ...) for keys in own if keys}) > 1]
+
+    def spell(key: str, value: Any) -> str:
+        return format_key(key, "+".join(value) if isinstance(value, tuple) else value)
+
+    return [" ".join(spell(key, keys[key]) for key in listed if key in keys) or None for keys in own]
 
 
 def _choices(name: str, defaults: Defaults | None, workload: WorkloadKeys) -> Iterator[tuple[_Values, list[CaseKeys]]]:

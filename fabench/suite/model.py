@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fabench.catalogue import KERNELS
 from fabench.errors import SuiteError, unknown_name
-from fabench.suite.case import Case, Filter, Frozen, format_value
+from fabench.suite.case import Case, Filter, Frozen, format_key, format_value
 from fabench.suite.readers import OR_NONE, Boolean, choice, number
 
 Precision = Literal["fp16", "bf16", "fp8"]
@@ -78,7 +78,10 @@ class Gate(Frozen):
     def describe(self) -> str:
         """Such as `fused-fp8 geomean speedup vs fa3-fp8 >= 1.2 where seq_len=16K|128K`."""
         bounds = [f"{sign} {bound:g}" for sign, bound in ((">=", self.min), ("<=", self.max)) if bound is not None]
-        where = [f"{key}=" + "|".join(format_value(key, v) for v in values) for key, values in self.where.items()]
+        where = [
+            "|".join([format_key(key, first), *(format_value(key, other) for other in others)])
+            for key, (first, *others) in self.where.items()
+        ]
         words = [
             self.kernel,
             {"each": "", "time": "time-weighted"}.get(self.over, self.over),

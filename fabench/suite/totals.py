@@ -10,9 +10,8 @@ _FUNCTIONS = ("mask", "score")
 
 
 def separate_totals(cases: Sequence[Case]) -> list[Filter]:
-    """A filter for each total. There is one, which asks nothing, unless weighted cases differ in a setting."""
-    if not all(case.weight for case in cases):
-        return [{}]
-    keys = [key for key in _SETTINGS + _FUNCTIONS if len({getattr(case, key) for case in cases}) > 1]
+    """A filter for each total: of each config or trace, and among weighted cases of each setting. One asks nothing."""
+    keys = ["total", *(_SETTINGS + _FUNCTIONS if all(case.weight for case in cases) else ())]
+    keys = [key for key in keys if len({getattr(case, key) for case in cases}) > 1]
     settings = dict.fromkeys(tuple(getattr(case, key) for key in keys) for case in cases)
     return [{key: (value,) for key, value in zip(keys, values, strict=True)} for values in settings]

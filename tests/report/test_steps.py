@@ -33,6 +33,13 @@ def test_each_cache_format_has_its_own_total():
     ]
 
 
+def test_each_config_has_its_own_total():
+    cases = [case | {"total": f"config={name}", "repeat": n} for n, name in enumerate("ab") for case in CASES]
+    table = summary_section(make_run({"fused": lambda case: timed(25 if case.repeat else 50)}, cases=cases)).table
+    place = [column.title for column in table.columns].index("time-weighted")
+    assert [(row[0].text, row[place].text) for row in table.rows] == [("w config=a", "2.00x"), ("w config=b", "4.00x")]
+
+
 def test_a_step_is_named_for_its_requests():
     run = make_run({}, cases=CASES)
     assert list(map(CaseNames(run.cases).name, run.cases)) == ["64x1:10", "512:900+2x1:10"]

@@ -1,5 +1,6 @@
 """`requests`, `trace` and `config`: keys that stand for several of a case's own."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -115,6 +116,38 @@ def test_a_gate_on_total_time_holds_for_each_cache_format(tmp_path):
         [{"kv_dtype": (None,)}, {"kv_dtype": ("e4m3",)}],
         [{}],
     ]
+    assert Suite.model_validate_json(suite.model_dump_json()) == suite
+
+
+def test_each_config_and_trace_of_a_list_has_a_whole_total_and_keeps_its_case_ids(cases, tmp_path):
+    (tmp_path / "deep.json").write_text(json.dumps(GPT_OSS | {"num_hidden_layers": 10, "sliding_window": 128}))
+    (tmp_path / "short.csv").write_text("input_length,output_length\n9,3\n")
+    configs, traces = ("config.json", "deep.json"), ("trace.csv", "short.csv")
+    together = cases(f"steps: 3, config: [{', '.join(configs)}], trace: [{', '.join(traces)}]")
+    assert len({case.case_id for case in together}) == len(together) == 24
+    for config, trace in itertools.product(configs, traces):
+        alone = cases(f"steps: 3, config: {config}, trace: {trace}")
+        own = [case for case in together if case.total == f"config={config} trace={trace}"]
+        suffix = ",repeat=1" * (config == "deep.json")  # whose layers have the shapes of the first config's
+        assert [(case.case_id, case.weight) for case in own] == [(case.case_id + suffix, case.weight) for case in alone]
+
+
+@pytest.mark.parametrize(
+    ("keys", "totals"),
+    [
+        ("config: [a.json, b.json], kv_len: [8, 16]", ["config=a.json", "config=b.json"]),
+        ("trace: t.csv, heads: [8, 16], input_seed: [0, 1]", ["heads=8", "heads=16"]),
+        ("trace: t.csv, cases: [{token_budget: 4}, {}]", ["token_budget=4", "token_budget=8192"]),
+        ("kv_len: 8, heads: [8, 16]", [""]),
+    ],
+)
+def test_a_gate_on_total_time_holds_for_each_model_and_each_engine(tmp_path, keys, totals):
+    (tmp_path / "t.csv").write_text("input_length,output_length\n9,3\n")
+    for name, heads in (("a.json", 2), ("b.json", 4)):
+        (tmp_path / name).write_text(json.dumps({"model_type": "llama", "num_attention_heads": heads}))
+    gate = "{kernel: fused, metric: speedup, min: 1, over: time}"
+    suite = parse_suite(f"workloads: [{{op: step, {keys}, kernels: fused, gates: [{gate}]}}]", tmp_path / "suite.yaml")
+    assert [gate.describe().partition(" where ")[2] for gate in suite.workloads[0].gates] == totals
     assert Suite.model_validate_json(suite.model_dump_json()) == suite
 
 
