@@ -83,7 +83,7 @@ class Bounds:
         return Miss(error / bound, fault if error > bound else None)
 
     def _target(self, name: str, like: Tensor, exact: Result, theirs: Tensor) -> Target:
-        sizes = torch.maximum(row_norms(exact.values), exact.terms)
+        sizes = torch.maximum(row_norms(exact.values), exact.terms).float()
         if self._inputs.d_out is not None:
             sizes = sizes.clamp(min=_LEAST_GRADIENT_SHARE * rms(sizes))
         sizes = sizes.masked_fill(sizes == 0, 1)
@@ -91,7 +91,7 @@ class Bounds:
         errors, eps = (row_norms(theirs - exact.values) / sizes).nan_to_num(0, 0), self.precision.eps
         worst = float(errors.max()) if errors.numel() else 0.0
         bounds = MULTIPLE * max(worst, eps), MULTIPLE * max(rms(errors), eps / 2)
-        return Target(name, like, exact.values.float(), sizes.float(), worst, *bounds)
+        return Target(name, like, exact.values.float(), sizes, worst, *bounds)
 
     def _worst(self, name: str, errors: Tensor, bound: float) -> Miss:
         wrong = ~(errors <= bound)

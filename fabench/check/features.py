@@ -36,7 +36,9 @@ def _has_several_queries(case: EdgeCase) -> bool:
 
 
 def _has_unequal_lengths(case: EdgeCase) -> bool:
-    return any(q != kv and q > case.operation.cached for q, kv in case.lengths)
+    """More queries than keys, where a mask then leaves rows empty, count as that feature alone."""
+    several = [(q, kv) for q, kv in case.lengths if q > case.operation.cached]
+    return any(q < kv for q, kv in several) or (any(q > kv for q, kv in several) and not _has_empty_rows(case))
 
 
 def _has_partial_tiles(case: EdgeCase) -> bool:

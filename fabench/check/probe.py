@@ -1,7 +1,7 @@
 """Calls a kernel on one edge case, in the manner that the case asks for."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -136,7 +136,7 @@ class _Examination:
     def _overlap(self) -> _Misses:
         """As two layers do: both forward passes come before either result is read, or either backward pass runs."""
         inputs = self._new_inputs()
-        for name in dict.fromkeys(["q", "k", *["v"] * (not self._edge.latent), *fresh.changeable(inputs)]):
+        for name in dict.fromkeys([*self._flippable(("q", "k", "v")), *self._flippable(fresh.changeable(inputs))]):
             fresh.flip(inputs, name)
         own, other = self._own, Bound(self._contender, inputs, self._edge.lse)
         first = own.kept(own.call())
@@ -146,13 +146,18 @@ class _Examination:
 
     def _follow(self, call: Call) -> _Misses:
         own = self._own
-        for name in fresh.changeable(own.inputs):
+        for name in self._flippable(fresh.changeable(own.inputs)):
             fresh.flip(own.inputs, name)
             lent = self._contender.prepare(own.inputs)  # which the operands may point into
             if fresh.refill(own.operands, lent, self._watch.written):
                 own = self._own = Bound(self._contender, own.inputs, self._edge.lse)
                 call = own.call
             yield f"with new values in {name}, ", own.judge(call(), own.bounds())
+
+    def _flippable(self, names: Sequence[str]) -> list[str]:
+        """Flipping Q or K would undo a pattern's aim, and leave races between keys that any rounding decides."""
+        fixed = () if self._edge.pattern == "normal" else ("q", "k", "v") if self._edge.latent else ("q", "k")
+        return [name for name in names if name not in fixed]
 
     def _captured(self) -> Call:
         """A failed capture spoils the process, so a call that is seen to wait for the GPU is not tried."""

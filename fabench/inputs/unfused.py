@@ -16,6 +16,9 @@ from fabench.inputs.generate import DTYPES
 from fabench.inputs.layout import QKV, Inputs
 from fabench.inputs.visibility import Block, Visibility
 
+# A sink can leave a row less than any type holds. So among the row's terms it counts as so much of a usual value.
+_SINK_SHARE = 2.0**-14
+
 
 class Result(NamedTuple):
     values: Tensor  # `[tokens, heads, dim]`
@@ -70,6 +73,9 @@ class Unfused:
             out[:, block.part] = self._rounded(_times(softmax.weights, self._v[:, block.span]))
             terms[:, block.part] = _times(softmax.weights.square_(), squares[:, block.span])
             lse[:, block.part] = softmax.lse
+            if self._sinks is not None:
+                usual = squares[:, block.span].mean(1, keepdim=True).repeat_interleave(len(terms) // len(squares), 0)
+                terms[:, block.part] += (_SINK_SHARE * (self._sinks - softmax.lse).exp()).square() * usual
         return _result(out, terms), lse[..., 0].T
 
     def backward(self, d_out: Tensor) -> dict[str, Result]:

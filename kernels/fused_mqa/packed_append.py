@@ -90,7 +90,8 @@ def _owners(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each sequence's number of rows, and each row's sequence and its place there. A row of none lies outside one."""
     offsets = offsets.clamp(0, rows).cummax(0).values
     row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
-    sequence = torch.searchsorted(offsets[1:-1], row, right=True, out_int32=True)
+    # Not a search of `offsets[1:-1]`, which gives other results under torch 2.11's Inductor on a GPU.
+    sequence = (torch.searchsorted(offsets, row, right=True, out_int32=True) - 1).clamp(0, max(0, len(offsets) - 2))
     return offsets.diff(), sequence, row - offsets[sequence]
 
 

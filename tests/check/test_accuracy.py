@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fabench.check.accuracy import Oracle, OutputJudge
+from fabench.check.bounds import Bounds
 from fabench.check.sampling import sample_rows
 from fabench.inputs.work import Lengths
 from fused_mqa import reference
@@ -157,3 +158,15 @@ def test_the_fault_names_the_row_even_one_that_sees_no_key():
 def test_what_is_no_output_is_wrong(spoil, words):
     inputs = small_inputs()
     assert words in check(inputs, spoil(right_answer(inputs))).fault
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_row_that_a_sink_leaves_next_to_nothing_is_right_as_zeros(dtype):
+    inputs = small_inputs(sinks=True, dtype=dtype)
+    inputs.q[0, 0] = -60 * inputs.k[0, 0].repeat_interleave(2, 0)  # against the only key that it sees
+    inputs.q[0, 1] = -4 * (inputs.k[0, 0] + inputs.k[0, 1]).repeat_interleave(2, 0)
+    out = right_answer(inputs)
+    assert not out[0, 0].any()
+    assert check(inputs, out).fault is None
+    assert Bounds(inputs, dtype).judge(out).fault is None
+    assert Bounds(inputs, dtype).judge(out * 1.2).fault

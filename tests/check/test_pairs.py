@@ -119,3 +119,8 @@ def test_a_kernel_that_no_hard_case_reached_does_not_pass():
 def test_a_form_that_fails_is_not_passed_over_for_one_that_works():
     checkup = run("decode", fails=lambda case: case.page_size is None)
     assert [each.kind for each in checkup.features if each.failure] == ["contiguous cache"]
+
+
+def test_rows_without_keys_are_charged_to_their_own_feature_in_a_narrowed_case_too():
+    checkup = run("step", lambda case: case.causal, lambda case: "empty rows" in features_of(case))
+    assert [each.kind for each in checkup.features if each.failure] == ["empty rows"]
