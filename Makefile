@@ -41,6 +41,7 @@ test-cluster: $(INSTALLED)
 	FABENCH_TEST_CLUSTER=1 $(BIN)/python -m pytest tests/runner/test_executors.py $(ARGS)
 
 test-models: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.serving.prove_configs
 	$(BIN)/python -m tests.fused_mqa.integrations.sweep_models $(ARGS)
 
 lint: $(INSTALLED)

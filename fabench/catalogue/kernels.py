@@ -10,8 +10,6 @@ TILE_KEYS = (
 _16_BIT_KEYS = (*TILE_KEYS, "deterministic")
 _ROTATING_KEYS = (*TILE_KEYS, "incoherent", "seed", "iterations")
 _8_BIT_KEYS = (*_ROTATING_KEYS, "qk_int8")
-# The bits of a key's code and of a value's, in each integer format of a cache.
-CODE_BITS = {"int8": (8, 8), "k8v4": (8, 4), "int4": (4, 4)}
 
 
 @dataclass(frozen=True)

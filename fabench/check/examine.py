@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from fabench.check.cases import FIRST_CALL, EdgeCase
+from fabench.check.faults import classify
 from fabench.check.findings import Finding
 from fabench.check.invariance import compare_bits
 from fabench.check.patterns import edge_inputs, without_values
@@ -15,7 +16,6 @@ from fabench.inputs.mods import Mods
 from fabench.inputs.visibility import has_empty_rows
 from fabench.measure.replay import CaptureError, synchronize
 from fabench.refusals import Lacking, Unsupported
-from fabench.runner.worker.faults import classify
 
 # How the checks of a C++ extension, and PyTorch's own attention, say that they do not cover a call.
 _REFUSALS = re.compile(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from fabench.catalogue.kernels import CODE_BITS
+from fabench.catalogue.precisions import PRECISIONS
 from fabench.results import Record, Run
 from fabench.suite import ERROR_METRICS, SPEEDUP_METRICS
 from fabench.verdict.gates import GateResult
@@ -175,7 +175,7 @@ def _step_for_error(record: Record) -> str:
         parts = f"Quantisation gives {record.quant_error:.3g} and the kernel {record.kernel_error:.3g}. "
         if record.kernel_error > record.quant_error:
             return f"{parts}Finer inputs cannot mend the larger part: use 16 bits for these inputs."
-    if record.precision in CODE_BITS:
+    if record.precision in PRECISIONS and PRECISIONS[record.precision].code_bits:
         return (
             f"{parts}Keep `incoherent` on, and give the cache more bits; "
             "fused_mqa.choose_precision(cache=True) tries each format on your tensors."

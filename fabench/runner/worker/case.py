@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fabench.check.faults import classify, is_out_of_memory
 from fabench.contenders import Contender
 from fabench.inputs.layout import Inputs
 from fabench.measure.replay import CaptureError, Timing, synchronize
@@ -15,8 +16,7 @@ from fabench.measure.telemetry import Nvml
 from fabench.refusals import Unavailable, Unsupported
 from fabench.results import Record, Status
 from fabench.runner.protocol import Done, Dropped, Enter, Measure, Notice, Running, Uncapturable
-from fabench.runner.worker.device import is_healthy, is_out_of_memory
-from fabench.runner.worker.faults import classify
+from fabench.runner.worker.device import is_healthy
 from fabench.suite import Suite
 
 _COPIES_MEMORY_SHARE = 0.2

@@ -42,13 +42,6 @@ def is_healthy(device: torch.device) -> bool:
         return False
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    )
-
-
 def release_memory(device: torch.device) -> None:
     """Also frees the pools of finished CUDA graphs, which nothing else can use."""
     if device.type == "cuda":

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fabench.catalogue import OPS
+from fabench.catalogue.precisions import PRECISIONS
 from fabench.check.audit import Answers
 from fabench.check.integrity import Wrong
 from fabench.contenders import Settings, load_contender
@@ -29,9 +30,6 @@ from fused_mqa import UnsupportedError
 
 _TOKENS = 16
 _NOT_FINITE = "the logits hold NaN or infinity"
-# Random weights amplify rounding: on Llama-3-8B's shape, right kernels differ by up to 0.05 in 16 bits and 0.34 in FP8.
-# Logits that have nothing in common differ by 1.41.
-_LOGIT_TOLERANCE = {"fp16": 0.25, "bf16": 0.25, "fp8": 0.75, "qk8": 0.75, "int8": 0.75, "k8v4": 1.0, "int4": 1.0}
 
 
 class ModelRun(CaseRun):
@@ -135,7 +133,9 @@ class ModelRun(CaseRun):
             if baseline in logits and kernel != baseline:
                 figures["logit_error"] = _distance(own, logits[baseline])
             if trusted in logits:
-                tolerance = max(_LOGIT_TOLERANCE[self._figures[each]["precision"]] for each in (kernel, trusted))
+                tolerance = max(
+                    PRECISIONS[self._figures[each]["precision"]].logit_tolerance for each in (kernel, trusted)
+                )
                 if (error := _distance(own, logits[trusted])) > tolerance:
                     reason = f"the logits are {error:.0%} off {trusted}'s; the tolerance is {tolerance:.0%}"
                     self._blame(kernel, Wrong(reason))

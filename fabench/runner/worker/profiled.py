@@ -34,10 +34,10 @@ def _end_with_sweep(plan: int) -> None:
 
 def _run_case(suite: Suite, jobs: Sequence[ProfileJob], device: torch.device) -> None:
     # Only now: Triton reads TRITON_INTERPRET on import.
+    from fabench.check.faults import describe_error
     from fabench.contenders import load_contender
     from fabench.inputs.generate import make_inputs
     from fabench.measure.replay import synchronize
-    from fabench.runner.worker.faults import describe_error
 
     inputs = make_inputs(suite, jobs[0].record.case, device)
 

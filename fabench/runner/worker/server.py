@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from fabench.check.faults import classify, describe_error
 from fabench.check.seal import Seal
 from fabench.contenders import load_contender
 from fabench.inputs.generate import make_inputs
@@ -15,7 +16,6 @@ from fabench.runner import protocol
 from fabench.runner.protocol import Compile, Done, Explore, Notice, Problem, Request, Running
 from fabench.runner.worker.attention import AttentionRun
 from fabench.runner.worker.device import is_healthy, release_memory
-from fabench.runner.worker.faults import classify, describe_error
 from fabench.runner.worker.machine import describe_machine, open_nvml
 from fabench.runner.worker.probing import answer_probe
 from fabench.runner.worker.space import space_of

@@ -3,11 +3,12 @@
 import traceback
 from pathlib import Path
 
+import torch
+
 from fabench.check.integrity import Wrong
 from fabench.contenders import Contender
 from fabench.refusals import Misuse, Unavailable, Unsupported
 from fabench.results import Status
-from fabench.runner.worker.device import is_out_of_memory
 
 _MAX_REASON = 400
 
@@ -24,6 +25,13 @@ def classify(error: BaseException, contender: Contender | None = None) -> tuple[
     if is_out_of_memory(error):
         return "oom", _gist(error) or "out of memory"
     return "crashed", describe_error(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )
 
 
 def describe_error(error: BaseException) -> str:
