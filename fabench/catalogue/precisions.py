@@ -14,7 +14,9 @@ class Precision:
     eps: float  # the gap between 1 and the next number
     # No bound on a row's relative error is wider. A row of zeros is off by 1, and another head's row by about 1.4.
     ceiling: float
-    logit_tolerance: float  # of a whole model's logits, against the baseline's
+    # Of a whole model's logits, against the baseline's. Random weights amplify rounding: on Llama-3-8B's shape, right
+    # kernels differ by up to 0.05 in 16 bits and 0.34 in FP8. Logits that have nothing in common differ by 1.41.
+    logit_tolerance: float
     operands: tuple[Rounding, Rounding, Rounding] = ("none", "none", "none")  # of Q, K and V
 
     @property
