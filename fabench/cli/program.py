@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from fabench.cli import flags
+from fabench.cli.advise import advise
 from fabench.cli.check_flags import check
 from fabench.errors import Exit, FabenchError
 from fabench.lifetime import sigterm_unwinds, terminated
@@ -106,6 +107,7 @@ def sweep(
 
 
 main.add_command(check)
+main.add_command(advise)
 
 
 @main.command()

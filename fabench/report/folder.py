@@ -37,6 +37,9 @@ def write_reports(
         )
         checks += comparison_checks(comparison)
     results = run_sections.result_sections(run)
+    if run.suite.deployment:
+        results += run_sections.case_sections(run)
+        plots = [plot._replace(leads=False) for plot in plots]
     sections = [
         *document.sections,
         run_sections.summary_section(run),

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fabench.catalogue import FIGURES
+from fabench.report.advice import advice_sections
 from fabench.report.document import Cell, Column, Document, Room, Section, Table
 from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell, interval_cell
 from fabench.report.serving import serving_section
@@ -84,6 +85,8 @@ def _speed_title(run: Run, title: str) -> str:
 
 
 def summary_section(run: Run) -> Section:
+    if run.suite.deployment:  # whose advice compares across workloads, and not with each one's baseline
+        return Section("Summary")
     columns = [Column("workload", groups=True), Column("kernel"), Column("over"), Column("cases", True)]
     columns += [Column("speedup", True), Column("95% interval", True, Room.WIDE)]
     columns += [Column(title, True) for title in ("time-weighted", "least", "most")]
@@ -146,7 +149,7 @@ def losses_section(run: Run) -> Section:
     columns = [Column("kernel"), Column("case"), Column("speedup", True), Column("95% interval", True, Room.WIDE)]
     columns += [Column("over"), Column("likely reason")]
     columns += [Column(f"{title} (baseline's)", True, Room.WIDE) for title in profile.values()]
-    rows, losses = [], worst_cases(run)
+    rows, losses = [], [] if run.suite.deployment else worst_cases(run)
     for record, baseline, reason in losses:
         row = [Cell(record.kernel), Cell(names.label(record.case))]
         row.append(figure_cell("speedup", record.speedup, crosses_precisions(record, baseline)))
@@ -162,6 +165,11 @@ def losses_section(run: Run) -> Section:
 
 
 def result_sections(run: Run) -> list[Section]:
+    """The advice, for a run that was made to give it; else the figures of each case."""
+    return advice_sections(run) if run.suite.deployment else case_sections(run)
+
+
+def case_sections(run: Run) -> list[Section]:
     return [_results(run, workload, records) for workload, records in by_workload(run)]
 
 
@@ -208,12 +216,14 @@ def _results(run: Run, workload: Workload, records: Sequence[Record]) -> Section
     footnotes = speed_footnotes(run, records) + _python_footnotes(records)
     # The summary has no row for a baseline alone, and no column for a model's figures.
     folded = len(workload.kernels) > 1 and not any(op.whole_model for op in operations)
+    folded |= run.suite.deployment is not None
     return Section(title, caption, Table(columns, rows), footnotes=footnotes, folded=folded)
 
 
 def environment_section(run: Run) -> Section:
     facts = run.environment.model_dump()
     versions, peaks = facts.pop("versions"), facts.pop("peak_tflops")
+    facts |= {f"matmul_tflops at {count(tokens, 'token')}": rate for tokens, rate in facts.pop("matmul_tflops").items()}
     facts |= {f"peak_tflops {precision}": peak for precision, peak in peaks.items()} | versions | run.info.settings
     rows = [
         [Cell(name), Cell(f"{value:g}" if isinstance(value, float) else str(value))]

@@ -22,6 +22,8 @@ class Environment(Frozen):
     l2_mib: float | None = None
     peak_hbm_gbps: float | None = None
     peak_tflops: dict[str, float] = {}  # dense, by precision
+    matmul_tflops: dict[int, float] = {}  # measured for `fabench advise`, by the number of tokens
+    e4m3_error: float | None = None  # likewise: the relative error that rounding the cache to FP8 gives attention
     power_limit_w: float | None = None
     driver: str | None = None
     versions: dict[str, str] = {}  # fabench, python, torch, triton, cuda, cudnn, fa3, ncu: those that are there

@@ -4,10 +4,12 @@ The engine is saturated, so no step depends on arrival times or on a GPU's speed
 """
 
 import random
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, islice
 
 from fabench.serving.traces import TracedRequest
@@ -20,7 +22,7 @@ Step = tuple[tuple[int, int], ...]  # for each request its query tokens, and its
 
 
 @dataclass(slots=True)
-class _Batch:
+class Batch:
     """The requests in flight. Those past their prompts gain one key a step, so no step needs to visit them."""
 
     number: int = 0  # of the step
@@ -39,36 +41,50 @@ class _Batch:
         return sum(chunks, self.offsets + self.number * len(self.decoding))
 
 
-class Schedule:
+class Sampler(ABC):
+    """A way to choose a few steps of a trace, whose weighted times add up to that of all."""
+
+    _batches: Callable[[], Iterator[Batch]]
+    sizes: Sequence[int]  # the requests in each step
+
+    def draw(self, count: int, seed: int) -> dict[Step, float]:
+        """At most `count` steps in the engine's order, each with the number of steps that it stands for."""
+        weights, steps = self._weights(count, seed), dict[Step, float]()
+        for number, step in self.steps(weights).items():
+            steps[step] = steps.get(step, 0.0) + weights[number]
+        return steps
+
+    def steps(self, numbers: Collection[int]) -> dict[int, Step]:
+        """Those of these numbers, in the engine's order."""
+        batches = islice(self._batches(), max(numbers) + 1)
+        return {batch.number: batch.step() for batch in batches if batch.number in numbers}
+
+    def count_requests(self, count: int, seed: int) -> int:
+        """At most so many are in the steps of that draw. Takes no time to make them."""
+        return sum(self.sizes[number] for number in self._weights(count, seed))
+
+    @abstractmethod
+    def _weights(self, count: int, seed: int) -> dict[int, float]:
+        """By the number of the step."""
+
+
+class Schedule(Sampler):
     """The first `MAX_STEPS` steps of a trace. `cached` has the tokens that each request skips of its prompt."""
 
     def __init__(
         self, requests: Sequence[TracedRequest], token_budget: int, max_requests: int, cached: Sequence[int] = ()
     ) -> None:
-        self._requests, self._cached = requests, cached or [0] * len(requests)
-        self._token_budget, self._max_requests = token_budget, max_requests
-        self._costs, self._sizes = zip(*((batch.cost(), batch.size()) for batch in self._batches()), strict=True)
+        self._batches = partial(play, requests, token_budget, max_requests, cached)
+        first = islice(self._batches(), MAX_STEPS)
+        self._costs, self.sizes = zip(*((batch.cost(), batch.size()) for batch in first), strict=True)
         self._by_cost = sorted(range(len(self._costs)), key=self._costs.__getitem__)
         self._ends = list(accumulate(self._costs[number] for number in self._by_cost))
 
-    def draw(self, count: int, seed: int) -> dict[Step, float]:
-        """At most `count` steps in the engine's order, each with the number of steps that it stands for."""
-        weights, steps = self._weights(count, seed), dict[Step, float]()
-        for batch in islice(self._batches(), max(weights) + 1):
-            if batch.number in weights:
-                step = batch.step()
-                steps[step] = steps.get(step, 0.0) + weights[batch.number]
-        return steps
-
-    def count_requests(self, count: int, seed: int) -> int:
-        """At most so many are in the steps of that draw. Takes no time to make them."""
-        return sum(self._sizes[number] for number in self._weights(count, seed))
-
     def _weights(self, count: int, seed: int) -> dict[int, float]:
-        """By the number of the step.
+        """A few long chunks can take as much time as thousands of single tokens.
 
-        A few long chunks can take as much time as thousands of single tokens. So the draws are spread evenly over the
-        steps' estimated time, and weighted by the inverse of their chance: a poor estimate adds scatter, but no bias.
+        So the draws are spread evenly over the steps' estimated time, and weighted by the inverse of their chance: a
+        poor estimate adds scatter, but no bias.
         """
         if len(self._costs) <= count:
             return dict.fromkeys(range(len(self._costs)), 1.0)
@@ -76,28 +92,32 @@ class Schedule:
         hits = Counter(self._by_cost[bisect_right(self._ends, (n + offset) * share, hi=last)] for n in range(count))
         return {number: times * share / self._costs[number] for number, times in hits.items()}
 
-    def _batches(self) -> Iterator[_Batch]:
-        """The oldest request is served first, and a new one starts while there is budget and a place for it.
 
-        So at most one prompt is unfinished after a step, and all older requests decode. Yields one object, changed.
-        """
-        batch, ending = _Batch(), defaultdict[int, list[int]](list)
-        index, done = 0, self._cached[0]  # the next request that is in its prompt, and the keys that it has
-        while batch.number < MAX_STEPS and (batch.decoding or index < len(self._requests)):
-            budget, first = self._token_budget - len(batch.decoding), index
-            while budget and index < len(self._requests) and batch.size() < self._max_requests:
-                tokens = min(budget, self._requests[index].prompt_tokens - done)
-                done, budget = done + tokens, budget - tokens
-                batch.chunks.append((tokens, done))
-                if done == self._requests[index].prompt_tokens:
-                    index += 1
-                    done = self._cached[index] if index < len(self._requests) else 0
-            yield batch
-            for started, (prompt, output) in enumerate(self._requests[first:index], first):
-                if output > 1:  # the last output token is never fed back
-                    batch.decoding[started] = prompt - batch.number
-                    batch.offsets += prompt - batch.number
-                    ending[batch.number + output - 1].append(started)
-            batch.offsets -= sum(map(batch.decoding.pop, ending.pop(batch.number, ())))
-            batch.number += 1
-            batch.chunks.clear()
+def play(
+    requests: Sequence[TracedRequest], token_budget: int, max_requests: int, cached: Sequence[int] = ()
+) -> Iterator[Batch]:
+    """The oldest request is served first, and a new one starts while there is budget and a place for it.
+
+    So at most one prompt is unfinished after a step, and all older requests decode. Yields one object, changed.
+    """
+    cached = cached or [0] * len(requests)
+    batch, ending = Batch(), defaultdict[int, list[int]](list)
+    index, done = 0, cached[0]  # the next request that is in its prompt, and the keys that it has
+    while batch.decoding or index < len(requests):
+        budget, first = token_budget - len(batch.decoding), index
+        while budget and index < len(requests) and batch.size() < max_requests:
+            tokens = min(budget, requests[index].prompt_tokens - done)
+            done, budget = done + tokens, budget - tokens
+            batch.chunks.append((tokens, done))
+            if done == requests[index].prompt_tokens:
+                index += 1
+                done = cached[index] if index < len(requests) else 0
+        yield batch
+        for started, (prompt, output) in enumerate(requests[first:index], first):
+            if output > 1:  # the last output token is never fed back
+                batch.decoding[started] = prompt - batch.number
+                batch.offsets += prompt - batch.number
+                ending[batch.number + output - 1].append(started)
+        batch.offsets -= sum(map(batch.decoding.pop, ending.pop(batch.number, ())))
+        batch.number += 1
+        batch.chunks.clear()

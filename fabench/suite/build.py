@@ -34,11 +34,16 @@ _Known = dict[str, tuple[str, ...]]  # each name that a suite may use, with the 
 
 
 def build_suite(
-    keys: SuiteKeys, default_name: str, folder: Path | None, chosen_baseline: str | None, kernels: Sequence[str] = ()
+    keys: SuiteKeys,
+    default_name: str,
+    folder: Path | None,
+    chosen_baseline: str | None,
+    kernels: Sequence[str] = (),
+    sources: Sources | None = None,
 ) -> Suite:
     if not keys.workloads:
         raise keys.at("workloads").error("workloads: the list is empty")
-    total, sources = 0, Sources(folder or Path.cwd())
+    total, sources = 0, sources or Sources(folder or Path.cwd())
     for entry in keys.workloads:
         if (total := total + count_cases(keys.defaults, entry, sources)) > MAX_CASES:
             raise entry.node.error(f"the lists multiply out to {total:,} cases; a suite may have {MAX_CASES:,}")

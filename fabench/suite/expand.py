@@ -10,6 +10,7 @@ from fabench.catalogue import OPS
 from fabench.serving.configs import LayerShape, heads_per_gpu
 from fabench.serving.files import remark
 from fabench.serving.schedule import Step
+from fabench.serving.strata import FEWEST_DRAWS
 from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests, format_key
 from fabench.suite.grammar import (
     AXES,
@@ -32,7 +33,8 @@ _LENGTH_WAYS = (("requests",), ("trace",), ("kv_len", "q_len", "batch", "ragged"
 # Keys that no case records, with their defaults. Each value is another deployment, and no total may add up two of them.
 _SPLITTING_KEYS = {"tp": 1, "prefix_caching": False}
 # Likewise beside a config or a trace; but their cases stay in one workload, and differ in `total`.
-_TOTAL_KEYS = ("config", "trace", "trace_columns", "token_budget", "max_requests", "steps", *LayerShape._fields)
+_TOTAL_KEYS: tuple[str, ...] = ("config", "trace", "trace_columns", "token_budget", "max_requests", "steps", "sampling")
+_TOTAL_KEYS += LayerShape._fields
 _CACHE = ("`op: decode` or `op: step`", lambda keys: OPS[keys.get("op", "prefill")].cached)
 # Keys that mean something on some cases only, with what those have and its test.
 _CONDITIONAL_KEYS: dict[str, tuple[str, Callable[[_Values], bool]]] = {
@@ -114,16 +116,23 @@ def _check_trace(keys: _Values, layers: list[CaseKeys], sources: Sources) -> Non
     for key, most in TRACE_LIMITS.items():
         if keys.get(key, 0) > most:
             raise _source(layers, key).error(f"{key}: expected at most {most:,}")
+    if keys.get("sampling") == "stratified" and keys.get("steps", FEWEST_DRAWS) < FEWEST_DRAWS:
+        raise _source(layers, "steps").error(f"steps: stratified sampling needs at least {FEWEST_DRAWS}")
     kinds = len(sources.shapes(keys["config"], True)) if "config" in keys else 1
-    sources.drawn_requests += kinds * sources.count_requests(_draw(keys))
+    sources.drawn_requests += kinds * sources.count_requests(_draw(keys, layers, sources))
     if sources.drawn_requests > MAX_DRAWN_REQUESTS:
         raise _source(layers, "steps", "trace").error(
             f"the steps that a suite draws may hold {MAX_DRAWN_REQUESTS:,} requests in all; draw fewer `steps`"
         )
 
 
-def _draw(keys: _Values) -> Draw:
-    settings: _Values = TRACE_DEFAULTS | {"input_seed": 0} | keys
+def _draw(keys: _Values, layers: list[CaseKeys], sources: Sources) -> Draw:
+    settings: _Values = TRACE_DEFAULTS | {"input_seed": 0, "layers": None} | keys
+    if settings["sampling"] == "stratified":
+        settings["layers"] = tuple(
+            (LayerShape(*(shape.get(key, Case.model_fields[key].default) for key in LayerShape._fields)), count)
+            for shape, count in _shapes(keys, layers, sources)
+        )
     return Draw(*(settings[key] for key in Draw._fields))
 
 
@@ -133,7 +142,8 @@ def _cases(workload: str, keys: _Values, layers: list[CaseKeys], sources: Source
     if "requests" in keys:
         steps = [(_lengths(_typed(keys["requests"])), 1)]
     if "trace" in keys:
-        steps = [(_lengths(_grouped(step)), weight) for step, weight in sources.steps(_draw(keys)).items()]
+        drawn = sources.steps(_draw(keys, layers, sources))
+        steps = [(_lengths(_grouped(step)), weight) for step, weight in drawn.items()]
     weights = Counter[Case]()
     for (shape, count), (lengths, weight) in itertools.product(_shapes(keys, layers, sources), steps):
         weights[_checked(_case(workload, shape | lengths), layers)] += count * weight  # type: ignore[assignment]

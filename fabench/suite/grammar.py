@@ -141,6 +141,7 @@ TRACE_DEFAULTS: dict[str, Any] = {
     "max_requests": 64,
     "trace_columns": None,
     "prefix_caching": False,
+    "sampling": "simple",
 }
 TRACE_LIMITS = {"steps": MAX_STEPS, "max_requests": 1024}
 
@@ -163,6 +164,9 @@ class CaseKeys(Axes):
         None, description="Whether a prompt skips the blocks that an earlier one has cached. Default: false."
     )
     steps: OneOrMore[Positive] | None = Field(None, description="How many to draw from the trace. Default: 16.")
+    sampling: OneOrMore[Annotated[str, choice(("simple", "stratified"))]] | None = Field(
+        None, description="`stratified` draws from all of a long trace, by the layers' own costs. Default: simple."
+    )
     token_budget: OneOrMore[Positive] | None = Field(None, description="Most tokens in a trace's step. Default: 8K.")
     max_requests: OneOrMore[Positive] | None = Field(None, description="Most requests in a trace's step. Default: 64.")
 

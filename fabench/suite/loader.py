@@ -9,6 +9,7 @@ from fabench.suite import document
 from fabench.suite.build import build_suite
 from fabench.suite.grammar import SuiteKeys
 from fabench.suite.model import Suite
+from fabench.suite.sources import Sources
 
 MAX_BYTES = 2**20
 
@@ -37,11 +38,18 @@ def load_suite(source: Path | str, baseline: str | None = None, kernels: Sequenc
 
 
 def parse_suite(
-    text: str, path: Path = Path("suite.yaml"), baseline: str | None = None, kernels: Sequence[str] = ()
+    text: str,
+    path: Path = Path("suite.yaml"),
+    baseline: str | None = None,
+    kernels: Sequence[str] = (),
+    sources: Sources | None = None,
 ) -> Suite:
-    """`path` is where the text counts as lying: for messages, the default name and the files that it names."""
+    """`path` is where the text counts as lying: for messages, the default name and the files that it names.
+
+    `sources` may hold some of those files, which are then not read again.
+    """
     keys = SuiteKeys.model_validate(document.parse(text, str(path)))
-    return build_suite(keys, path.stem, path.absolute().parent, baseline, kernels)
+    return build_suite(keys, path.stem, path.absolute().parent, baseline, kernels, sources)
 
 
 def find_suite(source: str) -> Path:

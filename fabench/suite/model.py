@@ -8,6 +8,7 @@ from pydantic import Field
 from fabench.catalogue import KERNELS
 from fabench.errors import SuiteError, unknown_name
 from fabench.suite.case import Case, Filter, Frozen, format_key, format_value
+from fabench.suite.deployment import Deployment
 from fabench.suite.readers import OR_NONE, Boolean, choice, number
 
 Precision = Literal["fp16", "bf16", "fp8"]
@@ -127,6 +128,7 @@ class Suite(Frozen):
     energy: Boolean = Field(default=False, description="Also measure the energy of a call, in longer slices.")
     rounds: int = 6  # a whole model runs just so many, and attention alone more if it needs them
     engine_args: dict[str, Any] = {}  # of `vllm.LLM`, in `fabench model --engine vllm`
+    deployment: Deployment | None = None  # from `fabench advise`
     kernels: dict[str, KernelSpec] = {}  # those that the suite defines; `kernel` also knows the built-in ones
     workloads: tuple[Workload, ...]
     folder: Path | None = None  # where the file lies; a stored run leaves it out

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabench.serving.configs import LayerShape, find_config, model_dtype, read_config, read_fields
-from fabench.serving.schedule import Schedule, Step
+from fabench.serving.mix import find_trace
+from fabench.serving.schedule import Sampler, Schedule, Step
+from fabench.serving.strata import Layers, Strata
 from fabench.serving.trace_rows import Columns
-from fabench.serving.traces import Trace, load_trace
+from fabench.serving.traces import Trace
 
 
 class Draw(NamedTuple):
@@ -19,6 +21,7 @@ class Draw(NamedTuple):
     prefix_caching: bool
     token_budget: int
     max_requests: int
+    layers: Layers | None  # of one GPU, where the sampling is stratified
     steps: int
     input_seed: int
 
@@ -29,10 +32,10 @@ class Sources:
         self._home = home
         self.drawn_requests = 0  # in the steps of all the suite's cases so far
         self.shapes, self.dtype, self.steps = cache(self._shapes), cache(self._dtype), cache(self._steps)
-        self._trace, self._schedule = cache(self._load_trace), cache(self._make_schedule)
+        self.trace, self.sampler = cache(self._load_trace), cache(self._make_sampler)
 
     def count_requests(self, draw: Draw) -> int:
-        return self._schedule(*draw[:-2]).count_requests(draw.steps, draw.input_seed)
+        return self.sampler(*draw[:-2]).count_requests(draw.steps, draw.input_seed)
 
     def _shapes(self, config: str, cached: bool) -> Counter[LayerShape]:
         return read_config(find_config(config, self._home), cached)
@@ -41,13 +44,20 @@ class Sources:
         return model_dtype(read_fields(find_config(config, self._home)))
 
     def _steps(self, draw: Draw) -> dict[Step, float]:
-        return self._schedule(*draw[:-2]).draw(draw.steps, draw.input_seed)
+        return self.sampler(*draw[:-2]).draw(draw.steps, draw.input_seed)
 
     def _load_trace(self, name: str, columns: Columns | None, prefix_caching: bool) -> Trace:
-        return load_trace(self._home / Path(name).expanduser(), columns, prefix_caching)
+        return find_trace(name, self._home, columns, prefix_caching)
 
-    def _make_schedule(
-        self, name: str, columns: Columns | None, prefix_caching: bool, token_budget: int, max_requests: int
-    ) -> Schedule:
-        trace = self._trace(name, columns, prefix_caching)
-        return Schedule(trace.requests, token_budget, max_requests, trace.cached)
+    def _make_sampler(
+        self,
+        name: str,
+        columns: Columns | None,
+        prefix_caching: bool,
+        token_budget: int,
+        max_requests: int,
+        layers: Layers | None,
+    ) -> Sampler:
+        trace = self.trace(name, columns, prefix_caching)
+        engine = trace.requests, token_budget, max_requests, trace.cached
+        return Strata(*engine, layers) if layers else Schedule(*engine)

@@ -151,9 +151,18 @@ def test_a_gate_on_total_time_holds_for_each_model_and_each_engine(tmp_path, key
     assert Suite.model_validate_json(suite.model_dump_json()) == suite
 
 
+def test_stratified_sampling_follows_the_layers_and_needs_enough_steps(cases):
+    keys = "trace: trace.csv, token_budget: 512, max_requests: 8, sampling: stratified"
+    narrow, wide = (cases(f"{keys}, steps: 6, heads: {heads}") for heads in (1, 128))
+    assert [case.weight for case in narrow] != [case.weight for case in wide]
+    assert {case.q_len > 1 for case in wide} == {True, False}
+    with pytest.raises(SuiteError, match="stratified sampling needs at least 6"):
+        cases(f"{keys}, steps: 5")
+
+
 def test_too_many_drawn_requests_are_refused_before_a_step_is_made(cases, tmp_path, monkeypatch):
     (tmp_path / "long.csv").write_text("input_length,output_length\n" + "1,3000\n" * 1024)
-    monkeypatch.delattr("fabench.serving.schedule.Schedule.draw")
+    monkeypatch.delattr("fabench.serving.schedule.Sampler.steps")
     with pytest.raises(SuiteError, match=r"suite.yaml:3: .*requests in all; draw fewer `steps`"):
         cases("trace: long.csv, max_requests: 1K, steps: 300, input_seed: [0, 1, 2, 3], config: .")
 

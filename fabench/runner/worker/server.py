@@ -15,6 +15,7 @@ from fabench.refusals import Misnamed, Unavailable
 from fabench.runner import protocol
 from fabench.runner.protocol import Compile, Done, Explore, Notice, Problem, Request, Running
 from fabench.runner.worker.attention import AttentionRun
+from fabench.runner.worker.calibration import calibrate
 from fabench.runner.worker.device import is_healthy, release_memory
 from fabench.runner.worker.machine import describe_machine, open_nvml
 from fabench.runner.worker.probing import answer_probe
@@ -34,7 +35,7 @@ class Server:
     def answer(self, request: Request) -> Done:
         match request, self._run:
             case protocol.Describe(), _:
-                return Done(describe_machine(self._device, self._nvml))
+                return self._describe()
             case protocol.Load(kernel), _:
                 self._notify(Running(kernel))
                 return self._load(lambda: load_contender(self._suite, kernel, self._device))
@@ -61,6 +62,12 @@ class Server:
             case protocol.Leave(), _:
                 return self._leave()
         raise TypeError(f"this worker cannot answer {type(request).__name__} now")
+
+    def _describe(self) -> Done:
+        environment = describe_machine(self._device, self._nvml)
+        if not self._suite.deployment:
+            return Done(environment)
+        return self._tidied(Done(environment.model_copy(update=calibrate(self._suite, self._device))))
 
     def _load(self, load: Callable[[], object]) -> Done:
         try:

@@ -88,7 +88,7 @@ PROVED: dict[str, Family] = {
         "gemma2 vaultgemma", listed(full_every(2)), shapes.capped, **_GEMMA, window=4096, attn_logit_softcapping=50
     ),
     **_types("gemma3_text", _BY_PATTERN, **_GEMMA, window=4096, sliding_window_pattern=6, num_attention_heads=8),
-    **_types("gemma3n_text", listed(full_every(5)), kv=2, width=256, window=512),
+    **_types("gemma3n_text", listed(full_every(5)), kv=2, width=256, window=512, num_kv_shared_layers=15),
     **_types("gemma4_text", layers.gemma4, shapes.gemma4, **_GEMMA, window=512),
     **_types("gemma4_unified_text", layers.gemma4, shapes.gemma4, **_GEMMA, window=1024),
     **_types("gpt_neo", layers.gpt_neo, shapes.gpt_neo, window_size=256),

@@ -28,7 +28,22 @@ def read_config(path: Path, cached: bool = False) -> Counter[LayerShape]:
 
 def layer_shapes(fields: dict[str, Any], cached: bool = False) -> Counter[LayerShape]:
     """The same from the file's contents. Raises ValueError."""
-    text, model_type = _text_model(fields)
+    return Counter(_calls(fields, cached))
+
+
+def cache_shapes(fields: dict[str, Any]) -> Counter[LayerShape]:
+    """Each shape with the number of caches that have it. Some calls read the cache of an earlier one."""
+    (text, model_type), calls = text_model(fields), _calls(fields, True)
+    family = PROVED.get(model_type, USUAL)
+    shared = Fields(text, family.defaults).number("num_kv_shared_layers", 0, least=0)
+    shared = len(calls) // 2 if model_type == "diffllama" else shared
+    if shared >= len(calls):
+        raise ValueError(f"num_kv_shared_layers is {shared}, and the model has {len(calls)} layers")
+    return Counter(calls[: len(calls) - shared])
+
+
+def _calls(fields: dict[str, Any], cached: bool) -> list[LayerShape]:
+    text, model_type = text_model(fields)
     family = PROVED.get(model_type) or UNPROVED.get(model_type, USUAL)
     config = Fields(text, family.defaults)
     refuse_unsupported(config, model_type)
@@ -36,11 +51,11 @@ def layer_shapes(fields: dict[str, Any], cached: bool = False) -> Counter[LayerS
         number.lstrip("0") or "0": mapping("a layer's config", keys)
         for number, keys in config.section("per_layer_config").items()
     }
-    shapes = Counter[LayerShape]()
+    shapes = []
     for number, kind in enumerate(family.layers(config)):
         if kind:
             layer = config.updated(own.get(str(number), {}))
-            shapes[_checked(family.shape(layer, Layer(number, kind, cached)))] += 1
+            shapes.append(_checked(family.shape(layer, Layer(number, kind, cached))))
             refuse_unread(layer.unread().keys() & own.get(str(number), {}).keys(), model_type)
     if not shapes:
         raise ValueError("this model has no attention layers")
@@ -53,11 +68,11 @@ def layer_shapes(fields: dict[str, Any], cached: bool = False) -> Counter[LayerS
 
 def model_dtype(fields: dict[str, Any]) -> str | None:
     """As a case spells it. None unless the file names a type of 16 bits."""
-    named = (part.get(key) for part in (fields, _text_model(fields)[0]) for key in ("dtype", "torch_dtype"))
+    named = (part.get(key) for part in (fields, text_model(fields)[0]) for key in ("dtype", "torch_dtype"))
     return _DTYPES.get(str(next(filter(None, named), None)).removeprefix("torch."))
 
 
-def _text_model(fields: dict[str, Any]) -> tuple[dict[str, Any], str]:
+def text_model(fields: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The keys and the type of the language model, which a multimodal config holds in a section."""
     text = next((mapping(key, fields[key]) for key in _TEXT_SECTIONS if fields.get(key)), fields)
     outer, inner = (str(part.get("model_type") or "").strip().lower() for part in (fields, text))

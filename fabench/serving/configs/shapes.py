@@ -1,5 +1,6 @@
 """The heads, widths and mask of one layer. Every function of a config and a layer is the rule of some model types."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,6 +20,24 @@ class LayerShape(NamedTuple):
     sinks: bool = False
     head_dim_v: int | None = None
     latent: bool = False
+
+    @property
+    def v_dim(self) -> int:
+        return self.head_dim_v or self.head_dim
+
+    @property
+    def cached_values(self) -> int:
+        """For each token."""
+        return self.kv_heads * (self.head_dim + (0 if self.latent else self.v_dim))
+
+    @property
+    def most_keys(self) -> float:
+        """That one query sees."""
+        return min(math.inf if self.window is None else self.window + 1, self.attention_chunk or math.inf)
+
+    def on_one_gpu(self, gpus: int) -> "LayerShape":
+        heads, kv_heads = heads_per_gpu(self.heads, self.kv_heads, gpus)
+        return self._replace(heads=heads, kv_heads=kv_heads)
 
 
 class Layer(NamedTuple):

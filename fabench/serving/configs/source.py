@@ -11,13 +11,16 @@ from fabench.errors import SuiteError
 from fabench.serving.files import read_text
 
 MAX_MIB = 4
+BUILT_IN = ("llama3-8b", "llama3-8b-mqa")  # the shapes that `fabench model` has under these names
 _FILE_NAME = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII | re.IGNORECASE)
 
 
 def find_config(name: str, home: Path) -> Path:
-    """The file that `name` stands for: a file or folder from `home`, or else a model on the hub, as `owner/model`."""
+    """The file that `name` stands for: a file or folder from `home`; else a built-in shape, or `owner/model`."""
     path = home / Path(name).expanduser()
+    if not os.path.lexists(path) and name in BUILT_IN:
+        return Path(__file__).with_name(f"{name}.json")
     if not os.path.lexists(path) and _HUB_NAME.fullmatch(name):
         return _download(name)
     if not os.path.lexists(path) and _HUB_NAME.fullmatch(f"owner/{name}"):
