@@ -3,7 +3,7 @@
 from fabench.suite.case import CASE_KEYS, Case, Filter, format_length, format_value
 from fabench.suite.loader import bundled_suites, load_suite, parse_suite
 from fabench.suite.model import Gate, KernelSpec, Suite, Workload
-from fabench.suite.names import BUILTIN_KERNELS, ERROR_METRICS, METRICS, OWN_KERNELS, PROFILE_METRICS, SPEEDUP_METRICS
+from fabench.suite.names import BUILTIN_KERNELS, ERROR_METRICS, METRICS, PROFILE_METRICS, SPEEDUP_METRICS
 from fabench.suite.selection import Selection
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "CASE_KEYS",
     "ERROR_METRICS",
     "METRICS",
-    "OWN_KERNELS",
     "PROFILE_METRICS",
     "SPEEDUP_METRICS",
     "Case",

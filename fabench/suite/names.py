@@ -3,8 +3,6 @@
 from fabench.catalogue import FIGURES, KERNELS
 
 BUILTIN_KERNELS = tuple(KERNELS)
-OWN_KERNELS = tuple(name for name, kernel in KERNELS.items() if kernel.own)
-
 METRICS = {name: metric.better for name, metric in FIGURES.items()}
 SPEEDUP_METRICS = tuple(name for name, metric in FIGURES.items() if metric.source == "speedup")
 PROFILE_METRICS = tuple(name for name, metric in FIGURES.items() if metric.source == "profile")

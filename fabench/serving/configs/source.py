@@ -48,10 +48,8 @@ def _file(path: Path) -> Path:
 
 @cache
 def _download(name: str) -> Path:
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise SuiteError("no such file or folder; for a model on the hub, pip install huggingface_hub", name) from None
+    import huggingface_hub  # slow to load, and seldom needed
+
     try:
         return Path(huggingface_hub.hf_hub_download(name, _FILE_NAME))
     except Exception as error:  # those of its HTTP client too, which differs between its releases
