@@ -83,7 +83,7 @@ class Engine:
         """The time of all, and of each request the times at which tokens came and their log-probabilities."""
         for each in self._implementations:
             if _path_of(each) == OURS:  # no graph holds a long chunk, so one engine serves both precisions
-                each.attention.fp8 = fp8
+                each.fp8 = fp8
         sampling |= {"temperature": 0, "ignore_eos": True, "detokenize": False}
         sampling["output_kind"] = self._vllm.sampling_params.RequestOutputKind.DELTA
         tokens, first = random.Random(0), self._sent

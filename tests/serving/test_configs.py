@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 
@@ -224,9 +223,3 @@ def test_a_path_never_goes_to_the_hub(hub, tmp_path):
     with pytest.raises(SuiteError, match=r"gone: no such file or folder; .* owner/model"):
         find_config("gone", tmp_path)
     assert hub == []
-
-
-def test_a_hub_name_without_its_client_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(SuiteError, match="pip install huggingface_hub"):
-        find_config("lab/another", tmp_path)

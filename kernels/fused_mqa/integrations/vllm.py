@@ -21,7 +21,7 @@ class FusedMqaImpl(flash_attn.FlashAttentionImpl):
         if self.attn_type != AttentionType.DECODER:  # a model may hand its layers a back end without asking it
             raise UnsupportedError(f"fused_mqa's vLLM back end does not support {self.attn_type} attention")
         self.supports_quant_query_input = False  # q stays in 16 bits over an FP8 cache
-        self._fp8 = start_up(get_current_vllm_config(), has_alibi=self.alibi_slopes is not None)
+        self.fp8 = start_up(get_current_vllm_config(), has_alibi=self.alibi_slopes is not None)
 
     def forward(
         self,
@@ -37,7 +37,7 @@ class FusedMqaImpl(flash_attn.FlashAttentionImpl):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise UnsupportedError("fused_mqa's vLLM back end does not quantise its output")
-        return attend(self, layer, query, kv_cache, attn_metadata, output, self._fp8)
+        return attend(self, layer, query, kv_cache, attn_metadata, output, self.fp8)
 
 
 class FusedMqaBuilder(flash_attn.FlashAttentionMetadataBuilder):
