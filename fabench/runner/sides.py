@@ -6,19 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from fabench.errors import FabenchError, SuiteError
+from fabench.results import Record
 from fabench.revisions.build import installs_project
 from fabench.revisions.checkout import Revision, check_out, copy_working_tree, submodules, working_tree
 from fabench.revisions.git import succeeds
 from fabench.revisions.imports import file_of, holds_module
 from fabench.runner.building import build, command_of, kernels_of
-from fabench.suite import KernelSpec, Suite, load_suite
+from fabench.suite import Case, KernelSpec, Suite, load_suite
 
 
 class Side:
     """`suite` is the one at `path` as it is now, and `name` None is the working tree.
 
-    `self.suite` has the same cases, and this revision's definitions of the kernels. To measure some sides, give a
-    `Bench` their kernels under names of their own, each with its side's `revision`.
+    `self.suite` has the same cases, and this revision's definitions of the kernels. A `Pair` times two sides.
     """
 
     def __init__(self, repository: Path, name: str | None, scratch: Path, suite: Suite, path: Path) -> None:
@@ -101,3 +101,22 @@ class Side:
         if place.endswith(".py"):
             return self.revision.holds((home / Path(place).expanduser()).resolve())
         return holds_module(self.revision, place.partition(".")[0], [home.resolve(), Path.cwd().resolve()])
+
+
+class Additions:
+    """The kernels, masks and scores that a later revision brings. Make it before either revision is built."""
+
+    def __init__(self, side: Side, later: Side, kernels: Collection[str], cases: Collection[Case]) -> None:
+        self._side = side
+        self.kernels = {name for name in kernels if side.predates(name, later)}
+        targets = {target for case in cases for target in case.functions}
+        self._functions = {each for each in targets if side.lacks(each, later.suite.resolve("."), later)}
+
+    def excused(self, record: Record) -> Record:
+        """The earlier revision's record, which is `unsupported` if it failed for lack of one of them."""
+        # A new kernel may also be an old function with `args` that it did not take.
+        is_new = record.kernel in self.kernels or (record.status == "crashed" and self._side.omits(record.kernel))
+        new = [record.kernel] if is_new else sorted(self._functions.intersection(record.case.functions))
+        if new and record.status != "ok":
+            return record.failed("unsupported", f"{self._side.revision.label} does not have {new[0]} yet")
+        return record
