@@ -14,6 +14,7 @@ import click
 from fabench.cli import flags
 from fabench.cli.advise import advise
 from fabench.cli.check_flags import check
+from fabench.cli.history_flags import history
 from fabench.errors import Exit, FabenchError
 from fabench.lifetime import sigterm_unwinds, terminated
 
@@ -269,6 +270,9 @@ def ab(suite: str, old: str, new: str | None, **options: Any) -> int:
     from fabench.cli import commands
 
     return commands.ab(suite, old, new, **options)
+
+
+main.add_command(history)
 
 
 @main.command()

@@ -22,6 +22,7 @@ class Side:
     """
 
     def __init__(self, repository: Path, name: str | None, scratch: Path, suite: Suite, path: Path) -> None:
+        self.scratch = scratch
         self.remarks: list[str] = []
         self.revision: Revision
         if name is not None:
@@ -67,6 +68,13 @@ class Side:
             return all((folder / ".git").exists() for folder in holders)
         function = re.compile(rb"\b%b\b" % target.rpartition(":")[2].partition(".")[0].encode())
         return bool(function.search(theirs.read_bytes())) and not function.search(ours.read_bytes())
+
+    def borrowed(self, kernel: str) -> KernelSpec | str | None:
+        """What it takes from today's definition of a kernel: all of it, its `build`, or nothing."""
+        spec = self.suite.kernel(kernel)
+        if not self._own or spec.relative_to != "suite" or kernel not in self._own.kernels:
+            return spec
+        return None if self._own.kernels[kernel].build else spec.build
 
     def build(self, kernels: Collection[str]) -> None:
         specs = [self.suite.kernel(name) for name in kernels]

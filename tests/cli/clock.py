@@ -8,7 +8,7 @@ from functools import partial
 from fabench.measure.rounds import run_rounds
 from fabench.runner import contest
 from fabench.runner.process import Worker
-from fabench.runner.protocol import Slice
+from fabench.runner.protocol import Enter, Slice
 
 TAKES = """
 import os, pathlib
@@ -25,6 +25,8 @@ class Clock:
         ask = Worker.ask
 
         def timed(worker, request, *notify):
+            if isinstance(request, Enter):
+                costs.clear()
             if not isinstance(request, Slice):
                 return ask(worker, request, *notify)
             cost, key = folder / str(worker._process.pid), (worker, request.kernel)

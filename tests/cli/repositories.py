@@ -34,12 +34,13 @@ def write(files, folder="."):
         Path(folder, name).write_text(text)
 
 
-def commit(files, folder="."):
+def commit(files, folder=".", subject="A revision"):
     write(files, folder)
     if not Path(folder, ".git").exists():
         git("init", "-q", folder)
     git("-C", folder, "add", ".")
-    git("-C", folder, "commit", "-qm", "A revision")
+    git("-C", folder, "commit", "-qm", subject)
+    return git("-C", folder, "rev-parse", "HEAD").strip()
 
 
 def snapshot():

@@ -1,0 +1,1 @@
+"""Where each case changed over a range of commits, and what to measure next: pure functions of the measurements."""
