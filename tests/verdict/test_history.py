@@ -103,7 +103,8 @@ def test_one_bad_measurement_neither_makes_a_step_nor_hides_one(job, changes, er
     simulation = Simulation(off, ONE)
     verdict = simulation.run(0, 32)
     assert [after for _, after, *_ in steps(verdict)] == list(changes)
-    assert verdict.exit_code == bool(verdict.steps)
+    assert verdict.exit_code == bool(changes)
+    assert job != 4 or changes or len(verdict.survey.tried) == 9
 
 
 @pytest.mark.parametrize("status", ["unbuilt", "wrong", "crashed"])
@@ -165,6 +166,13 @@ def test_wide_intervals_do_not_outvote_a_narrow_one():
     assert simulation.run(0, 1).exit_code == 4
 
 
+def test_wide_intervals_do_not_undo_a_slowdown():
+    simulation = Simulation(factors({5: 1.02}), ONE)
+    simulation.run(0, 8)
+    simulation.noises = (LONG._replace(round=0.025, rounds=10),)
+    assert steps(simulation.run(0, 9)) == [(4, 5, 1.02, True)]
+
+
 def test_a_failure_that_bars_a_pass_is_tried_again_and_others_on_request():
     simulation = Simulation(factors({}, {4: "unbuilt", 8: "oom"}), ONE)
     assert simulation.run(0, 8).exit_code == 1
@@ -212,17 +220,17 @@ def test_a_rewritten_commit_with_the_same_files_keeps_its_measurements():
     series = dict.fromkeys(simulation.series, Digests())
     reworded = [commit_at(at)._replace(id=commit_at(at + 100).id) for at in range(33)]
     survey = Survey(Question(reworded, series, 8), simulation.history)
-    assert (survey.next_job(), steps(HistoryVerdict(survey, simulation.suite))) == (None, [(12, 13, 1.02, True)])
+    assert (survey.next_job(), steps(HistoryVerdict(survey, simulation.suite))) == (None, [(112, 113, 1.02, True)])
     rebased = [commit_at(at + 100 * (at > 10)) for at in range(33)]
     assert Survey(Question(rebased, series, 8), simulation.history).tried == [0, 4, 8]
 
 
 def test_a_search_that_was_killed_is_no_pass_and_goes_on_to_the_same_end():
-    truth = factors({6: 1.02, 19: 0.9}, {5: "unbuilt", 24: "wrong"})
+    truth = factors({6: 1.02, 19: 0.9, 27: 1.009}, {5: "unbuilt", 24: "wrong"})
     whole = Simulation(truth, CI_SUITE[-4:])
     expected = whole.run(0, 32)
     killed = Simulation(truth, CI_SUITE[-4:])
-    while not (verdict := killed.run(0, 32, jobs=1)).finished:
+    while not (verdict := killed.run(0, 32, jobs=1)).finished and len(killed.pairs) < 100:
         assert (verdict.exit_code, verdict.headline[:10]) == (2, "UNFINISHED")
     assert (killed.pairs, verdict.steps) == (whole.pairs, expected.steps)
 

@@ -83,7 +83,8 @@ class Survey:
         end = len(self._ids) - 1
         if stored.cost:
             unknown = {position for stretch in search.unknown for position in stretch} if retry else ()
-            return (search.cannot_tell and search.timeline.working[-1] in positions) or positions[-1] in unknown
+            is_open = search.cannot_tell and not search.wants
+            return (is_open and search.timeline.working[-1] in positions) or positions[-1] in unknown
         return retry or any(
             attempt.status not in LASTING and (position in (0, end) or not search.timeline.is_timed)
             for attempt, position in zip(attempts, positions, strict=True)
