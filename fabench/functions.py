@@ -15,10 +15,9 @@ from typing import Any
 from fabench.errors import FabenchError, unknown_name
 from fabench.refusals import Misnamed, Unavailable
 from fabench.revisions.checkout import repository_of
-from fabench.revisions.imports import relocated
+from fabench.revisions.imports import SOURCE_FOLDERS, relocated
 
 Function = Callable[..., Any]
-_SOURCE_FOLDERS = ("", "src", "kernels", "python")
 
 
 def load_function(target: str, home: Path) -> Function:
@@ -101,4 +100,4 @@ def _source_folders(folder: Path) -> list[Path]:
         root = repository_of(folder)
     except FabenchError:
         return []
-    return [root / each for each in _SOURCE_FOLDERS]
+    return [root / each for each in SOURCE_FOLDERS]

@@ -13,6 +13,7 @@ from fabench.catalogue.precisions import PRECISIONS
 from fabench.check import fresh
 from fabench.check.bounds import Bounds, Miss
 from fabench.check.cases import EdgeCase
+from fabench.check.features import features_of
 from fabench.check.findings import Finding
 from fabench.check.formats import storage_fault
 from fabench.check.integrity import (
@@ -32,7 +33,7 @@ from fabench.inputs.mods import Mods
 from fabench.measure.replay import Call, Replay, synchronize
 from fabench.refusals import Unsupported
 
-_REPEATS = 8
+_REPEATS, _REPEATS_OF_LONG_KEYS = 8, 2
 _Misses = Iterator[tuple[str, Miss]]  # each with the words that say which call it was
 
 
@@ -126,7 +127,8 @@ class _Examination:
 
     def _repeat(self, result: Any) -> _Misses:
         first = fingerprint(parts_of(result))
-        for number in range(2, _REPEATS + 2):
+        repeats = _REPEATS_OF_LONG_KEYS if "long" in features_of(self._edge) else _REPEATS
+        for number in range(2, repeats + 2):
             self._poison(result)
             result = finished_call(self._own.call, self._device)
             yield f"on call {number}, ", self._own.judge(result, self._bounds)

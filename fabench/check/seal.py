@@ -23,7 +23,8 @@ class Seal:
         functions = [each for owner in owners for each in map(_function, vars(owner).values()) if each]
         used = {name for function in functions for name in _names(function.__code__)}
         places = [(owner, name) for owner in owners for name in vars(owner) if not name.startswith("__warning")]
-        places += [(module, name) for module in modules for name in used & vars(builtins).keys()]
+        # A module's own name would hide the built-in one.
+        self._hideable = [(module, (used & vars(builtins).keys()) - vars(module).keys()) for module in modules]
         places += [(torch.Tensor, name) for name in dir(torch.Tensor) if name.startswith("__")]
         places += [(owner, name) for owner in BORROWED for name in used if callable(getattr(owner, name, None))]
         self._entries = [(owner, vars(owner), name, vars(owner).get(name, _ABSENT)) for owner, name in places]
@@ -39,6 +40,9 @@ class Seal:
         for owner, namespace, name, value in self._entries:
             if (now := namespace.get(name, _ABSENT)) is not value and not (owner in BORROWED and is_torchs_own(now)):
                 return f"{owner.__name__}.{name}"
+        for module, names in self._hideable:
+            for name in module.__dict__.keys() & names:
+                return f"{module.__name__}.{name}"
         for function, code in self._codes:
             if function.__code__ is not code:
                 return function.__qualname__

@@ -1,7 +1,5 @@
 """Writing a run folder as the sweep goes, so that a kill loses at most the case in flight."""
 
-import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -14,6 +12,7 @@ from fabench.results.compatibility import changed_sources, differences
 from fabench.results.digests import edited_files
 from fabench.results.files import check_writable, write_file, writing
 from fabench.results.info import RunInfo
+from fabench.results.locking import lock
 from fabench.results.ownership import check_replaceable, free_path, is_report, own_plots
 from fabench.results.reader import INFO_FILE, MAX_INFO_BYTES, RESULTS_FILE, read_info, read_lines
 from fabench.results.record import Profile, Record, with_statistics
@@ -38,7 +37,7 @@ class RunWriter:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         try:
-            self._lock()
+            lock(self._file, self.folder)
             if resume and (folder / INFO_FILE).exists():
                 self._resume()
             else:
@@ -100,18 +99,6 @@ class RunWriter:
                 os.fsync(self._file)
             except BaseException:
                 os.ftruncate(self._file, size)
-                raise
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RunFolderError(
-                f"another fabench is writing {self.folder}; wait for it, or choose another --out"
-            ) from None
-        except OSError as error:
-            # Some cluster file systems have no locks. run.json still keeps a second sweep out unless it is forced.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
 
     def _start(self, force: bool) -> None:

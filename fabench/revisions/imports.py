@@ -13,14 +13,14 @@ from types import ModuleType
 from fabench.revisions.checkout import Revision
 
 # Where a repository keeps its packages. One that lies there wins over an installed copy of itself.
-_SOURCE_FOLDERS = ("", "src", "kernels", "python")
+SOURCE_FOLDERS = ("", "src", "kernels", "python")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 class _Finder(MetaPathFinder):
     def __init__(self, revision: Revision) -> None:
         self.revision = revision
-        self._folders = [str(revision.root / folder) for folder in _SOURCE_FOLDERS]
+        self._folders = [str(revision.root / folder) for folder in SOURCE_FOLDERS]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         top = name.partition(".")[0]
@@ -85,7 +85,7 @@ def file_of(revision: Revision, target: str, home: Path) -> Path | None:
 
 def _search_path(revision: Revision, folders: Sequence[Path]) -> list[Path]:
     own = [revision.path_of(folder) for folder in folders if revision.holds(folder)]
-    return [*(revision.root / each for each in _SOURCE_FOLDERS), *own]
+    return [*(revision.root / each for each in SOURCE_FOLDERS), *own]
 
 
 def _place_of(spec: ModuleSpec | None) -> Path | None:
