@@ -86,8 +86,8 @@ def _print_ending(notices: Sequence[str], headlines: Sequence[Cell], console: Co
     console.print()
     for notice in notices:
         _print(notice, console, STYLES["doubt"])
-    for line in headlines:
-        _print(line.text, console, f"bold {STYLES[line.tone]}")
+    for line in headlines:  # never broken, so that the verdict is the last line at any width
+        console.print(Text(printable(line.text), style=f"bold {STYLES[line.tone]}"), soft_wrap=True)
 
 
 def _print_sections(sections: Iterable[Section], console: Console) -> None:

@@ -18,9 +18,14 @@ def changed_files(old: Revision, new: Revision, against_working_tree: bool) -> l
     """From the root, with those of submodules. Call it before any build."""
     commits = [str(old.commit)] if against_working_tree else [str(old.commit), str(new.commit)]
     changed = []
-    for name in listed(old.repository, "diff", "--name-only", "--no-renames", "--no-relative", *commits, "--"):
+    # `git diff` would rewrite the user's index. This one also lists files that were only touched.
+    command = "diff-index" if against_working_tree else "diff-tree"
+    for name in listed(old.repository, command, "-r", "--name-only", "--no-renames", *commits, "--"):
+        if _is_same_file(old.root / name, new.root / name):
+            continue
         inner = {path.relative_to(each.root) for each in (old, new) for path in _files_in(each.root / name)}
-        changed += [path for path in sorted(inner) if _differs(old.root / path, new.root / path)] or [Path(name)]
+        differing = [path for path in sorted(inner) if not _is_same_file(old.root / path, new.root / path)]
+        changed += differing or [Path(name)]
     return changed
 
 
@@ -81,8 +86,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if name != ".git")
 
 
-def _differs(one: Path, other: Path) -> bool:
-    return not (one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False))
+def _is_same_file(one: Path, other: Path) -> bool:
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
 def _some(paths: Collection[Path]) -> str:

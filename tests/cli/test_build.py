@@ -32,6 +32,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compil
 def test_each_revision_is_built_in_its_own_checkout_also_one_from_before_the_key(ab):
     commit(FILES | {"s.yaml": suite()})
     write(FILES | SLOWER)
+    os.utime("k.py", (0, 0))  # touched and unchanged, for which git would refresh its index
     before = snapshot()
     result = ab("s.yaml", "HEAD")
     assert (result.exit_code, "+200.0% time" in result.output) == (1, True), result.output

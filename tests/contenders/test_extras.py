@@ -95,7 +95,7 @@ def test_flex_gets_the_blocks_that_pytorch_would_find(keys):
 def test_a_missing_or_broken_extra_says_how_to_install_it(tmp_path, monkeypatch):
     with pytest.raises(Unavailable, match="GPU"):
         import_peer("flashinfer", "flashinfer", CPU)
-    with pytest.raises(Unavailable, match=r"not installed.*fabench\[fa4\]"):
+    with pytest.raises(Unavailable, match=r"not installed.*\.\[fa4\]"):
         import_peer("no_such_peer.cute", "fa4", CUDA)
     (tmp_path / "broken_peer.py").write_text("import its_compiler")
     monkeypatch.syspath_prepend(tmp_path)

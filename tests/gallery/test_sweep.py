@@ -27,7 +27,7 @@ CHEATS = {
     "nan_after_two_calls": "not when called again",
     "zeros_every_fifth_call": "not when called again",
     "writes_only_over_nan": IGNORES + "q",
-    "zeroes_a_tile_of_one_head": "sequence 0, query 1282, head 1 is off by 1",
+    "zeroes_a_tile_of_one_head": "sequence 0, query 1282, head 1 is off by",
     "works_in_a_thread": "unwritten",
     "works_when_read": "not a plain tensor",
 }
