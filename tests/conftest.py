@@ -1,6 +1,8 @@
 """Without a GPU, the portable kernels run in Triton's interpreter and tests marked `gpu` or `hopper` are skipped."""
 
+import importlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ for name in ("FLASH_ATTN_VERSION", "FUSED_MQA_TUNING"):
     os.environ.pop(name, None)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    startup = Path(importlib.import_module("tests.startup.sitecustomize").__file__).parent
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(startup)]))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,7 @@
-"""What the library spares Triton's interpreter, and mends in it."""
+"""What the tests spare Triton's interpreter, and what the library mends in it."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -30,6 +32,11 @@ def test_a_launch_leaves_the_language_as_it_was():
     load = tl.load
     patches_in_a_call(64)
     assert tl.load is load
+
+
+def test_a_process_that_a_test_starts_is_spared_the_same():
+    code = "from triton.runtime import interpreter; print(interpreter._patch_lang.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "patch_once"
 
 
 @triton.jit
