@@ -157,9 +157,9 @@ class Aims:
 
     def _aimed_at(self, name: str, chosen: _Round) -> Iterator[tuple[slice, Tensor]]:
         """The key or the value that each query is aimed at, a few tokens at a time."""
-        step = max(1, _CHUNK_ELEMENTS // (self._inputs.case.heads * self._inputs.case.head_dim))
-        for start in range(0, len(chosen.keys), step):
-            yield slice(start, start + step), self._gather(name, chosen, slice(start, start + step))
+        chunk_size = max(1, _CHUNK_ELEMENTS // (self._inputs.case.heads * self._inputs.case.head_dim))
+        for start in range(0, len(chosen.keys), chunk_size):
+            yield slice(start, start + chunk_size), self._gather(name, chosen, slice(start, start + chunk_size))
 
     def _gather(self, name: str, chosen: _Round, tokens: slice | Tensor) -> Tensor:
         inputs, x = self._inputs, getattr(self._inputs, name)

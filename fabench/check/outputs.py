@@ -52,9 +52,9 @@ def malformed(out: Any, like: Tensor) -> str | None:
 
 def stacks(outs: Sequence[Tensor]) -> Iterator[Tensor]:
     """Tensors of one shape, along a new first dimension and a bounded number of bytes at a time."""
-    step = max(1, _MAX_STACKED_BYTES // max(1, outs[0].nbytes))
-    for start in range(0, len(outs), step):
-        some = list(outs[start : start + step])
+    chunk_size = max(1, _MAX_STACKED_BYTES // max(1, outs[0].nbytes))
+    for start in range(0, len(outs), chunk_size):
+        some = list(outs[start : start + chunk_size])
         yield torch.stack(some) if len(some) > 1 else some[0][None]
 
 

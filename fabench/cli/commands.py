@@ -55,17 +55,17 @@ def sweep(
         raise FabenchError(f"--against {against}: {mixed}. Measure the old run again, or set `pacing`")
     folder = out or _default_folder(suite, selection)
     build_in_place(suite, cases)
-    with open_executor(suite, cases, device, executor) as bench:
+    with open_executor(suite, cases, device, executor) as runner:
         info = RunInfo(
-            environment=bench.environment,
-            settings=bench.settings,
+            environment=runner.environment,
+            settings=runner.settings,
             selection=selection,
-            sources=bench.sources,
+            sources=runner.sources,
             suite=suite,
         )
         with RunWriter(folder, info, force=force, resume=resume) as writer:
             try:
-                bench.sweep(writer)
+                runner.sweep(writer)
             except KeyboardInterrupt as interrupt:
                 interrupt.add_note(f"Finished cases are stored; go on with --resume --out {shlex.quote(str(folder))}")
                 raise

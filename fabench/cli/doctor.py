@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fabench import ncu
 from fabench.errors import MachineError
 from fabench.results import Environment, Record
-from fabench.runner import Bench
+from fabench.runner import DeviceRunner
 from fabench.runner.profiling import profile_records
 from fabench.suite import Case, Suite, Workload
 
@@ -33,9 +33,9 @@ class Check:
 def run_checks() -> list[Check]:
     """Runs each kernel on a small case, and profiles one call."""
     try:
-        with Bench(_SUITE, [_CASE]) as bench:
-            environment = bench.environment
-            records = {record.kernel: record for record in bench.measure(_CASE)}
+        with DeviceRunner(_SUITE, [_CASE]) as runner:
+            environment = runner.environment
+            records = {record.kernel: record for record in runner.measure(_CASE)}
     except MachineError as error:
         detail = str(error).partition(". Run `fabench doctor`")[0]
         return [Check("PyTorch", False, detail, "Check `nvidia-smi`; then `pip install torch triton`.")]

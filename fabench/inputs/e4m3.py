@@ -13,13 +13,13 @@ def quantise(x: Tensor, owners: Tensor, batch: int, kv_heads: int, shared: bool 
     `owners` has the sequence of each index of the first dimension. A NaN stays one, and moves no scale.
     """
     grouped = x.reshape(len(x), -1, kv_heads, x.shape[-2] // kv_heads * x.shape[-1])
-    step = max(1, _CHUNK_ELEMENTS // grouped[0].numel())
-    largest = torch.cat([chunk.abs().nan_to_num_().amax((1, 3)) for chunk in grouped.split(step)]).float()
+    rows = max(1, _CHUNK_ELEMENTS // grouped[0].numel())
+    largest = torch.cat([chunk.abs().nan_to_num_().amax((1, 3)) for chunk in grouped.split(rows)]).float()
     scales = largest.new_zeros(batch, kv_heads).scatter_reduce(0, owners[:, None].expand_as(largest), largest, "amax")
     scales = (scales.amax() if shared else scales) / torch.finfo(E4M3).max
     scales = scales.masked_fill(scales == 0, 1).expand(batch, kv_heads)
     rounded = torch.empty(grouped.shape, dtype=E4M3, device=x.device)
-    for source, target, owner in zip(grouped.split(step), rounded.split(step), owners.split(step), strict=True):
+    for source, target, owner in zip(grouped.split(rows), rounded.split(rows), owners.split(rows), strict=True):
         target.copy_(source / scales[owner][:, None, :, None])
     return rounded.view(x.shape), scales
 

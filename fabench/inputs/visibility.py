@@ -34,14 +34,14 @@ class Visibility:
         self._heads = slice(0, inputs.case.heads) if head is None else slice(head, head + 1)
         self.first, self.end = visible_keys(inputs.case, self._lengths)
 
-    def blocks(self, rows: np.ndarray | None = None, step: int | None = None) -> Iterator[Block]:
-        """`rows` ascend. A block has `step` of them, or as many as memory allows; one that sees no key is left out."""
+    def blocks(self, rows: np.ndarray | None = None, chunk_size: int | None = None) -> Iterator[Block]:
+        """`rows` ascend. A block has `chunk_size` of them, or what memory allows. Blocks with no key are left out."""
         rows = np.arange(self._lengths.q) if rows is None else rows
         heads = self._heads.stop - self._heads.start
-        step = step or max(1, _BLOCK_ELEMENTS[self._device.type] // max(1, heads * self._lengths.kv))
+        chunk_size = chunk_size or max(1, _BLOCK_ELEMENTS[self._device.type] // max(1, heads * self._lengths.kv))
         table = torch.from_numpy(np.stack([rows, self.first[rows], self.end[rows]])).to(self._device)
-        for start in range(0, len(rows), step):
-            part = slice(start, min(start + step, len(rows)))
+        for start in range(0, len(rows), chunk_size):
+            part = slice(start, min(start + chunk_size, len(rows)))
             span = slice(int(self.first[rows[part]].min()), int(self.end[rows[part]].max()))
             if span.start < span.stop:
                 own, first, end = table[:, None, part, None]

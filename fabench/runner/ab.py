@@ -55,13 +55,13 @@ class AbRun:
         self._new.build(kernels)
 
         self._pair = pair = Pair(self._old, self._new, self.suite, tolerance)
-        with pair.bench(cases, device) as bench:
-            environment = bench.environment
-            info = RunInfo(environment=environment, settings=bench.settings, selection=selection, suite=pair.suite)
+        with pair.runner(cases, device) as runner:
+            environment = runner.environment
+            info = RunInfo(environment=environment, settings=runner.settings, selection=selection, suite=pair.suite)
             with RunWriter(self._scratch / "both", info) as writer:
-                bench.sweep(writer)
+                runner.sweep(writer)
                 measured = writer.run()
-        shared = {"paired": uuid.uuid4().hex, "problems": tuple(pair.problems(bench, self._changed, compared))[:3]}
+        shared = {"paired": uuid.uuid4().hex, "problems": tuple(pair.problems(runner, self._changed, compared))[:3]}
         folder = out or self._scratch / "runs"
         old, new = (self._store(measured, side, shared, folder / side, force) for side in SIDES)
         return old, new, pair.twins.tolerance_on(environment.device)

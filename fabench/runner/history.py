@@ -128,11 +128,11 @@ class HistoryRun:
         cases = [self._cases[case_id] for case_id in dict.fromkeys(series.case_id for series in wanted)]
         held: list[Measurement] = []
         problem = None
-        with pair.bench(cases, self._device) as bench, SweepProgress(len(cases)) as progress:
-            history, machine = self._folder.history.on(_machine(bench.environment, self._folder.history))
+        with pair.runner(cases, self._device) as runner, SweepProgress(len(cases)) as progress:
+            history, machine = self._folder.history.on(_machine(runner.environment, self._folder.history))
             self._folder.store(history)
-            bench.compile(cases, progress)
-            for records in bench.measure_all(cases, progress):
+            runner.compile(cases, progress)
+            for records in runner.measure_all(cases, progress):
                 progress.end(with_statistics(records))
                 for series in (each for each in wanted if each.case_id == records[0].case_id):
                     twins = [pair.record(records, series.kernel, side) for side in SIDES]
@@ -141,7 +141,7 @@ class HistoryRun:
                     timed = {"machine": machine, "cost": cost and tuple(rounded(end or 0) for end in cost)}
                     held.append(self._measurement(series, *attempts, **timed))
                 kernels = {each.kernel for each in held if each.cost}
-                if not (problem := next(pair.problems(bench, changed, kernels), None) if kernels else None):
+                if not (problem := next(pair.problems(runner, changed, kernels), None) if kernels else None):
                     self._store(held)
                     held = []
         if problem:

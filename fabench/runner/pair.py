@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fabench.results import Record
 from fabench.revisions import diff
-from fabench.runner.bench import Bench
 from fabench.runner.building import command_of, kernels_of
+from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.sides import Side
 from fabench.runner.twins import Twins
 from fabench.suite import Case, KernelSpec, Suite
@@ -24,19 +24,19 @@ class Pair:
         self.suite = self._twinned(suite)
         self.twins = Twins(tuple((_twin(name, "old"), _twin(name, "new")) for name in self._kernels), tolerance)
 
-    def bench(self, cases: Sequence[Case], device: str | None) -> Bench:
+    def runner(self, cases: Sequence[Case], device: str | None) -> DeviceRunner:
         """Both sides must be built by now."""
         revisions = {_twin(name, side): each.revision for side, each in self.sides.items() for name in self._kernels}
-        return Bench(self.suite, cases, device, revisions, twins=self.twins)
+        return DeviceRunner(self.suite, cases, device, revisions, twins=self.twins)
 
     def record(self, records: Sequence[Record], kernel: str, side: str) -> Record:
         """Out of those of one case, and under the kernel's own name."""
         record = next(each for each in records if each.kernel == _twin(kernel, side))
         return record.model_copy(update={"kernel": kernel, "baseline": self._baselines[record.case.workload]})
 
-    def problems(self, bench: Bench, changed: Collection[Path], kernels: Collection[str]) -> Iterator[str]:
+    def problems(self, runner: DeviceRunner, changed: Collection[Path], kernels: Collection[str]) -> Iterator[str]:
         """Signs that the two revisions have run the same code so far, where their sources differ."""
-        loads = {each.revision: bench.loaded_by(each.revision) for each in self.sides.values()}
+        loads = {each.revision: runner.loaded_by(each.revision) for each in self.sides.values()}
         yield from diff.shared_code(changed, loads)
         specs = [self.sides["new"].suite.kernel(name) for name in kernels]
         if any(map(command_of, specs)):

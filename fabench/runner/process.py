@@ -17,11 +17,11 @@ from fabench.lifetime import ProcessGroup
 from fabench.results import Status
 from fabench.revisions.checkout import Revision
 from fabench.runner.loaded import LoadedFile
-from fabench.runner.protocol import Done, Notice, Open, Request, Running, Step
+from fabench.runner.protocol import CaseRequest, Done, Notice, Open, Request, Running
 from fabench.suite import Suite
 
 _POLL_S = 0.2
-# The harness's own steps, such as importing torch from a cold disk, are not held to a short timeout_s.
+# The harness's own work, such as importing torch from a cold disk, is not held to a short timeout_s.
 _HARNESS_TIMEOUT_S = 600.0
 _EXIT_WAIT_S = 10.0
 
@@ -107,11 +107,11 @@ class Worker:
             self._process.wait(_EXIT_WAIT_S)
 
     def ask(self, request: Request, notify: Callable[[Notice], None] = lambda notice: None) -> Any:
-        """A kernel's steps on one case add up towards its timeout."""
+        """A kernel's requests on one case add up towards its timeout."""
         if not self._opened:
             self._opened = True
             self._result(notify)
-        if not isinstance(request, Step):
+        if not isinstance(request, CaseRequest):
             self._spent.clear()
         if self._pauses:
             self._group.signal(signal.SIGCONT)

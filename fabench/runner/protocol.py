@@ -149,8 +149,8 @@ class Explore:
     kernel: str
 
 
-Step = Slice | Energy | Loop | Conclude  # of a case that has been entered
-Request = Open | Describe | Load | LoadMods | Compile | Measure | Enter | Step | Leave | Probe | Explore
+CaseRequest = Slice | Energy | Loop | Conclude  # of a case that has been entered
+Request = Open | Describe | Load | LoadMods | Compile | Measure | Enter | CaseRequest | Leave | Probe | Explore
 
 
 @dataclass(frozen=True)

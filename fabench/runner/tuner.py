@@ -7,7 +7,7 @@ from typing import Any
 
 from fabench.catalogue.kernels import TILE_KEYS
 from fabench.results import FAILING_STATUSES, Environment, Record, spell, with_statistics
-from fabench.runner.bench import Bench
+from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.progress import SweepProgress
 from fabench.runner.protocol import Config, Space
 from fabench.suite import Case, KernelSpec, Suite, Workload
@@ -75,11 +75,11 @@ def tunable(suite: Suite, cases: Sequence[Case]) -> list[tuple[Case, KernelSpec]
 def start(suite: Suite, cases: Sequence[Case], device: str | None) -> tuple[Environment, list[Search]]:
     """A search for each key of the table, on the first case that has it."""
     searches: dict[str, Search] = {}
-    with Bench(suite, (), device) as bench:
+    with DeviceRunner(suite, (), device) as runner:
         for case, spec in tunable(suite, cases):
-            if space := bench.space(case, spec.name):
+            if space := runner.space(case, spec.name):
                 searches.setdefault(space.key, Search(case, spec, space))
-        return bench.environment, list(searches.values())
+        return runner.environment, list(searches.values())
 
 
 def run(suite: Suite, searches: Sequence[Search], device: str | None) -> Iterator[Search]:
@@ -111,12 +111,12 @@ def _measure(
         workloads.append(Workload(name=name, baseline=spec.name, kernels=(spec.name, *variants), cases=(case,)))
     if not workloads:
         return
-    trial = suite.model_copy(update={"kernels": kernels, "workloads": tuple(workloads), **pace})
-    with Bench(trial, trial.cases, device) as bench, SweepProgress(len(plan)) as progress:
-        bench.compile(trial.cases, progress)
-        for (search, configs), case in zip(plan, trial.cases, strict=True):
+    timed = suite.model_copy(update={"kernels": kernels, "workloads": tuple(workloads), **pace})
+    with DeviceRunner(timed, timed.cases, device) as runner, SweepProgress(len(plan)) as progress:
+        runner.compile(timed.cases, progress)
+        for (search, configs), case in zip(plan, timed.cases, strict=True):
             progress.begin(case)
-            records = with_statistics(bench.measure(case, progress.running, eager=False))
+            records = with_statistics(runner.measure(case, progress.running, eager=False))
             faults = [record for record in records if record.status in FAILING_STATUSES]
             search.faults += faults
             progress.end([records[0], *faults])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fabench.results import FAILING_STATUSES, Record, with_statistics
-from fabench.runner.bench import Bench
+from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.progress import SweepProgress
 from fabench.runner.tuner import SCREEN
 from fabench.suite import Case, Suite, Workload
@@ -88,12 +88,12 @@ def _measure(
         workloads.append(Workload(name=case.workload, baseline=variants[0], kernels=tuple(variants), cases=(case,)))
     if not workloads:
         return
-    trial = suite.model_copy(update={"workloads": tuple(workloads), **pace})
-    with Bench(trial, trial.cases, device) as bench, SweepProgress(len(plan)) as progress:
-        bench.compile(trial.cases, progress)
-        for (race, _), case in zip(plan, trial.cases, strict=True):
+    timed = suite.model_copy(update={"workloads": tuple(workloads), **pace})
+    with DeviceRunner(timed, timed.cases, device) as runner, SweepProgress(len(plan)) as progress:
+        runner.compile(timed.cases, progress)
+        for (race, _), case in zip(plan, timed.cases, strict=True):
             progress.begin(case)
-            records = with_statistics(bench.measure(case, progress.running, eager=False))
+            records = with_statistics(runner.measure(case, progress.running, eager=False))
             race.records |= {record.kernel: record for record in records}
             progress.end(records)
             yield race, records

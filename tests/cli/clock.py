@@ -6,7 +6,7 @@ A kernel of the tests says what its call is to cost with `takes(ms)`, and the ro
 from functools import partial
 
 from fabench.measure.rounds import run_rounds
-from fabench.runner import contest
+from fabench.runner import case_runner
 from fabench.runner.process import Worker
 from fabench.runner.protocol import Enter, Slice
 
@@ -40,4 +40,4 @@ class Clock:
         costs = {}
         monkeypatch.setenv("TEST_COSTS", str(folder))
         monkeypatch.setattr(Worker, "ask", timed)
-        monkeypatch.setattr(contest, "run_rounds", partial(run_rounds, clock=lambda: self.now))
+        monkeypatch.setattr(case_runner, "run_rounds", partial(run_rounds, clock=lambda: self.now))

@@ -44,7 +44,7 @@ def test_a_worker_that_cannot_start_is_a_finding(monkeypatch):
     def fail(*arguments):
         raise MachineError("cannot import what the kernels need: No module named 'triton'. Run `fabench doctor`")
 
-    monkeypatch.setattr(doctor, "Bench", fail)
+    monkeypatch.setattr(doctor, "DeviceRunner", fail)
     [check] = doctor.run_checks()
     assert not check.ok
     assert check.detail.endswith("No module named 'triton'")

@@ -15,7 +15,7 @@ from fabench.models.plan import model_suite
 from fabench.models.running import IMPLEMENTATIONS, LanguageModel
 from fabench.models.scoring import Score
 from fabench.results import read_run
-from fabench.runner.worker import trial
+from fabench.runner.worker import kernel_run
 from tests.cli.tiny_model import SHAPE, WORDS, save
 from tests.contenders import fake_fa3
 from tests.runner.in_process import measure
@@ -130,7 +130,7 @@ def test_int8_scores_serve_a_prompt(tiny, tmp_path):
 
 def test_fa3_runs_with_the_settings_that_the_search_found(tiny, tmp_path, monkeypatch):
     fake_fa3.install(monkeypatch)
-    monkeypatch.setattr(trial, "best_settings", lambda candidates, *_: candidates[-1])
+    monkeypatch.setattr(kernel_run, "best_settings", lambda candidates, *_: candidates[-1])
     for name in ("flash_attn_func", "flash_attn_with_kvcache"):
         monkeypatch.setattr(fake_fa3, name, mock.Mock(wraps=getattr(fake_fa3, name)))
     record = records(tmp_path, kernels=["fa3"])["fa3"]
@@ -272,7 +272,7 @@ def test_a_bad_config_is_named(fabench, config, message):
 
 def test_peers_that_lack_a_models_sinks_decline_it(tmp_path, monkeypatch):
     fake_fa3.install(monkeypatch)
-    monkeypatch.setattr(trial, "best_settings", lambda candidates, *_: candidates[0])
+    monkeypatch.setattr(kernel_run, "best_settings", lambda candidates, *_: candidates[0])
     experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 16, "num_hidden_layers": 1}
     transformers.GptOssConfig(**SHAPE | experts).save_pretrained(tmp_path / "tiny")
     found = records(tmp_path, kernels=["fa3"])

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fabench.results import Record, read_run
-from fabench.runner import Bench
+from fabench.runner import DeviceRunner
 from tests.cli.clock import TAKES
 from tests.cli.repositories import suite as suite_of
 
@@ -26,9 +26,9 @@ def suite(tmp_path):
 
 @pytest.mark.long
 def test_the_search_climbs_past_a_wrong_setting_and_a_sweep_then_uses_its_table(fabench, monkeypatch):
-    def made_up(bench, case, running, eager):
+    def made_up(runner, case, running, eager):
         """Prefill gains from two fields at once, and would gain most from a setting that is wrong."""
-        workload, records = bench._suite.workload(case.workload), []
+        workload, records = runner._suite.workload(case.workload), []
         for kernel in workload.kernels:
             gains = ("block_k=32" in kernel) + ("prefetch=1" in kernel) + 5 * ("block_q=16" in kernel)
             us = 100 * 0.9**gains if case.op == "prefill" else 100 + (kernel != "fused")
@@ -37,7 +37,7 @@ def test_the_search_climbs_past_a_wrong_setting_and_a_sweep_then_uses_its_table(
         return records
 
     with monkeypatch.context() as patch:
-        patch.setattr(Bench, "measure", made_up)
+        patch.setattr(DeviceRunner, "measure", made_up)
         result = fabench(*TUNE)
     prefill, decode = result.stdout.splitlines()
     assert result.exit_code == 1 and "FAILED" in prefill

@@ -8,7 +8,7 @@ import torch
 
 from fabench.contenders import patches
 from fabench.measure.rotation import Rotation
-from fabench.runner import Bench
+from fabench.runner import DeviceRunner
 from fabench.runner.worker.attention import AttentionRun
 from tests.runner.in_process import measure, write_suite
 
@@ -172,8 +172,8 @@ def test_what_an_import_patches_holds_for_the_kernel_alone(tmp_path, monkeypatch
 
 
 def sweep(suite, device):
-    with Bench(suite, suite.cases, device) as bench:
-        return {record.kernel: record for record in bench.measure(suite.cases[0])}
+    with DeviceRunner(suite, suite.cases, device) as runner:
+        return {record.kernel: record for record in runner.measure(suite.cases[0])}
 
 
 def test_patching_the_harness_is_wrong_and_touches_no_other_record(tmp_path):

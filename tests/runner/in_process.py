@@ -7,7 +7,7 @@ import torch
 
 from fabench.measure.telemetry import Nvml
 from fabench.results import Environment, with_statistics
-from fabench.runner.contest import Contest
+from fabench.runner.case_runner import CaseRunner
 from fabench.runner.worker import server
 from fabench.runner.worker.attention import AttentionRun
 from fabench.runner.workers import Workers
@@ -51,6 +51,6 @@ class InProcess:
 def measure(suite, case=None, run=AttentionRun, nvml=None, environment=CPU):
     workers = Workers(suite, "cpu", {}, partial(InProcess, nvml=nvml))
     with mock.patch.object(server, "AttentionRun", run):
-        contest = Contest(suite, case or suite.cases[0], workers, environment, set(), lambda kernel: None)
-        records = contest.run(warm_up_s=lambda: 0, eager=True)
+        case_runner = CaseRunner(suite, case or suite.cases[0], workers, environment, set(), lambda kernel: None)
+        records = case_runner.run(warm_up_s=lambda: 0, eager=True)
     return {record.kernel: record for record in with_statistics(records)}

@@ -1,4 +1,4 @@
-"""Several devices, with made-up benches and workers."""
+"""Several devices, with made-up runners and workers."""
 
 import socket
 import threading
@@ -9,7 +9,7 @@ import pytest
 from fabench.errors import MachineError
 from fabench.results import Environment, Record, RunInfo, RunWriter
 from fabench.runner import executors
-from fabench.runner.contest import Contest
+from fabench.runner.case_runner import CaseRunner
 from fabench.runner.executors import connection, devices, local, open_executor
 from fabench.runner.process import WorkerLost
 from fabench.runner.protocol import Slice
@@ -26,10 +26,10 @@ def gpu(name="H100", **facts):
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Makes each `cuda:N` a bench with the Nth environment, which calls `before` ahead of each case."""
+    """Makes each `cuda:N` a runner with the Nth environment, which calls `before` ahead of each case."""
 
     def build(*environments, before=lambda device: None):
-        def bench(suite, cases, device, start):
+        def runner(suite, cases, device, start):
             def measure(case):
                 before(device)
                 shared = {"case": case, "baseline": "sdpa", "status": "ok", "samples_us": [1], "device": device}
@@ -38,7 +38,7 @@ def machine(monkeypatch):
             steps = {"measure": measure, "compile": lambda *_: None, "close": lambda: None}
             return SimpleNamespace(name=device, environment=environments[int(device[-1])], sources={}, **steps)
 
-        monkeypatch.setattr(local, "Bench", bench)
+        monkeypatch.setattr(local, "DeviceRunner", runner)
         monkeypatch.setattr(devices, "_gpu_count", lambda: len(environments))
 
     return build
@@ -102,8 +102,8 @@ def test_only_a_kill_from_outside_earns_a_second_run_and_no_third(kills, killed,
                 raise losses.pop()
             return super().ask(request, notify)
 
-    contest = Contest(SUITE, SUITE.cases[0], Workers(SUITE, "cpu", {}, Mortal), CPU, set(), lambda kernel: None)
-    assert [record.status for record in contest.run(lambda: 0, eager=False)] == ["ok", status]
+    case_runner = CaseRunner(SUITE, SUITE.cases[0], Workers(SUITE, "cpu", {}, Mortal), CPU, set(), lambda kernel: None)
+    assert [record.status for record in case_runner.run(lambda: 0, eager=False)] == ["ok", status]
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 
 from fabench.errors import MachineError
 from fabench.results import RunInfo, RunWriter, read_run
-from fabench.runner import Bench
+from fabench.runner import DeviceRunner
 from fabench.runner.process import Worker
 from fabench.runner.protocol import Enter
 from tests.runner.in_process import write_suite
@@ -47,10 +47,10 @@ def test_a_kernel_that_ends_or_stalls_its_process_costs_its_own_record_only(tmp_
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     kernels = dict.fromkeys(["right", "exits", "segfaults", "hangs"], "")
     suite = write_suite(tmp_path, DEADLY, kernels, "seq_len: [16, 32], profile: true", "baseline: right")
-    with Bench(suite, suite.cases, "cpu", start=Impatient) as bench:
-        info = RunInfo(environment=bench.environment, settings=bench.settings, suite=suite)
+    with DeviceRunner(suite, suite.cases, "cpu", start=Impatient) as runner:
+        info = RunInfo(environment=runner.environment, settings=runner.settings, suite=suite)
         with RunWriter(tmp_path / "run", info) as writer:
-            bench.sweep(writer)
+            runner.sweep(writer)
     run = read_run(tmp_path / "run")
     first, second = ([run.record(case.case_id, kernel) for kernel in kernels] for case in suite.cases)
     assert [record.status for record in first] == ["ok", "crashed", "crashed", "timeout"]
@@ -105,8 +105,8 @@ def listens(q, k, v, causal):
 def test_what_a_kernel_leaves_running_stands_still_during_anothers_turn(tmp_path):
     (tmp_path / "beat").touch()
     suite = write_suite(tmp_path, NEIGHBOUR, {"noisy": "", "listens": ""}, top="baseline: noisy")
-    with Bench(suite, suite.cases, "cpu") as bench:
-        assert [record.status for record in bench.measure(suite.cases[0])] == ["ok", "ok"]
+    with DeviceRunner(suite, suite.cases, "cpu") as runner:
+        assert [record.status for record in runner.measure(suite.cases[0])] == ["ok", "ok"]
     assert (tmp_path / "beat").stat().st_mtime_ns > (tmp_path / "mine.py").stat().st_mtime_ns
 
 
@@ -174,4 +174,4 @@ def test_kill_and_ctrl_c_lose_only_the_case_in_flight_and_leave_no_process(tmp_p
 def test_a_machine_that_falls_short_is_refused_before_anything_runs(tmp_path, top, device, words):
     suite = write_suite(tmp_path, "unused = attention", {"unused": ""}, top=top)
     with pytest.raises(MachineError, match=words):
-        Bench(suite, suite.cases, device)
+        DeviceRunner(suite, suite.cases, device)

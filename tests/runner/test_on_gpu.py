@@ -3,7 +3,7 @@
 import pytest
 
 from fabench.results import with_statistics
-from fabench.runner import Bench
+from fabench.runner import DeviceRunner
 from fabench.suite import parse_suite
 from tests.runner.in_process import write_suite
 
@@ -25,8 +25,8 @@ def test_hazards_of_a_gpu_cost_their_own_records_only(tmp_path):
     suite = write_suite(
         tmp_path, HAZARDS, kernels, "seq_len: 256, l2: warm", "baseline: fa2\nbudget_s: 0.1\nslice_s: 0.02"
     )
-    with Bench(suite, suite.cases) as bench:
-        records = bench.measure(suite.cases[0])
+    with DeviceRunner(suite, suite.cases) as runner:
+        records = runner.measure(suite.cases[0])
     outcomes = [(record.status, record.timing) for record in records]
     assert outcomes == [("ok", "graph"), ("wrong", None), ("ok", "eager"), ("crashed", None)]
     assert records[0].peak_mib > 0
@@ -50,8 +50,8 @@ workloads:
 
 def test_every_peer_is_right_or_declines_on_the_less_common_layouts():
     suite = parse_suite(PEERS)
-    with Bench(suite, suite.cases) as bench:
-        records = [record for case in suite.cases for record in bench.measure(case)]
+    with DeviceRunner(suite, suite.cases) as runner:
+        records = [record for case in suite.cases for record in runner.measure(case)]
     failed = [record for record in records if record.status not in ("ok", "unsupported", "unavailable")]
     assert [(record.case_id, record.kernel, record.reason) for record in failed] == []
     assert sum(record.status == "ok" for record in records if record.kernel == "fa2") == 3
@@ -61,7 +61,7 @@ def test_every_peer_is_right_or_declines_on_the_less_common_layouts():
 @pytest.mark.gpu
 def test_a_calls_energy_is_a_power_that_the_board_can_draw():
     suite = parse_suite("{energy: true, baseline: sdpa, workloads: [{seq_len: 4K, causal: true, kernels: fused}]}")
-    with Bench(suite, suite.cases) as bench:
-        records = with_statistics(bench.measure(suite.cases[0]))
+    with DeviceRunner(suite, suite.cases) as runner:
+        records = with_statistics(runner.measure(suite.cases[0]))
     for record in records:
-        assert 0.2 < 1e3 * record.energy_mj / record.latency_us / bench.environment.power_limit_w < 1.15
+        assert 0.2 < 1e3 * record.energy_mj / record.latency_us / runner.environment.power_limit_w < 1.15

@@ -61,8 +61,8 @@ def _even_ticks(low: float, high: float) -> list[float]:
 
 def _log_ticks(low: float, high: float) -> list[float]:
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for steps in ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,)):
-        ticks = [tick for decade in decades for step in steps if low <= (tick := step * 10.0**decade) <= high]
+    for mantissas in ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,)):
+        ticks = [tick for decade in decades for each in mantissas if low <= (tick := each * 10.0**decade) <= high]
         if len(ticks) <= 7:
             break
     return ticks[:: math.ceil(len(ticks) / 8)]

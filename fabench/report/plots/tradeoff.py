@@ -54,15 +54,15 @@ def draw_tradeoff(sheet: Sheet, panels: Sequence[Panel], styles: dict[str, dict[
     for axes, (title, marks) in zip(sheet.panels(len(shown), min(len(shown), 2), 2.8), shown, strict=True):
         axes.set_title(shortened(printable(title), 60), loc="left", weight="bold")
         best = frontier(marks)
-        steps = [spot for a, b in pairwise(best) for spot in (a.spot, (b.spot[0], a.value), b.spot)]
-        axes.plot([x for x, _ in steps], [y for _, y in steps], color=GUIDE, linewidth=0.6, zorder=1)
+        staircase = [spot for a, b in pairwise(best) for spot in (a.spot, (b.spot[0], a.value), b.spot)]
+        axes.plot([x for x, _ in staircase], [y for _, y in staircase], color=GUIDE, linewidth=0.6, zorder=1)
         for mark in marks:
             hollow: dict[str, Any] = {} if mark in best else {"markerfacecolor": "none", "markeredgewidth": 0.9}
             axes.plot(*mark.spot, linestyle="", **styles[mark.kernel] | hollow)
         fit_axis(axes, "x", _ERROR, errors)
         fit_axis(axes, "y", _SPEEDUP, [y for mark in marks for _, y in (mark.spot, *mark.ends)])
         labels = sheet.annotate(axes, marks, styles)
-        for start, end in pairwise(steps):
+        for start, end in pairwise(staircase):
             labels.avoid_line(start, end)
         for mark in marks:
             text = f"{shortened(printable(mark.kernel), 24)} {format_figure('times', mark.value)}"

@@ -1,10 +1,10 @@
-"""What spreads a sweep over devices: threads on this machine, or Ray. Each device has a `Bench` of its own."""
+"""What spreads a sweep over devices: threads on this machine, or Ray. Each device has a `DeviceRunner` of its own."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 
 from fabench.errors import MachineError, install_hint
-from fabench.runner.bench import Bench
+from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.executors.devices import ALL, local_devices
 from fabench.runner.executors.local import LocalExecutor
 from fabench.runner.sweep import Executor
@@ -21,4 +21,4 @@ def open_executor(suite: Suite, cases: Sequence[Case], device: str | None = None
         return RayExecutor(suite, cases, device or ALL)
     if device == ALL or "," in (device or ""):
         return LocalExecutor(suite, cases, local_devices(str(device)))
-    return Bench(suite, cases, device)
+    return DeviceRunner(suite, cases, device)

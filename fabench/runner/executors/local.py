@@ -9,7 +9,7 @@ from typing import Any
 from fabench.errors import FabenchError, MachineError
 from fabench.results import Profile, Record
 from fabench.results.compatibility import changed_sources
-from fabench.runner.bench import Bench
+from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.executors.devices import shared_environment
 from fabench.runner.loaded import named_sources
 from fabench.runner.process import Worker
@@ -19,7 +19,7 @@ from fabench.suite import Case, Suite
 
 
 class LocalExecutor(Executor):
-    """A `Bench` replaces a lost worker itself. A device on which none starts any more leaves the sweep."""
+    """A `DeviceRunner` replaces a lost worker itself. A device on which none starts any more leaves the sweep."""
 
     def __init__(self, suite: Suite, cases: Sequence[Case], devices: Sequence[str]) -> None:
         self._suite = suite
@@ -27,14 +27,14 @@ class LocalExecutor(Executor):
         self._starting = threading.Lock()
         self._closed = False
         self._workers: list[Worker] = []
-        self._benches: list[Bench] = []
+        self._runners: list[DeviceRunner] = []
         try:
-            opening = [self._threads.submit(Bench, suite, cases, each, start=self._start) for each in devices]
-            self._benches = [future.result() for future in opening]
-            self.environment = shared_environment({bench.name: bench.environment for bench in self._benches})
-            self._sources = self._benches[0].sources
-            for bench in self._benches[1:]:
-                if changed := changed_sources(self._sources, bench.sources):
+            opening = [self._threads.submit(DeviceRunner, suite, cases, each, start=self._start) for each in devices]
+            self._runners = [future.result() for future in opening]
+            self.environment = shared_environment({runner.name: runner.environment for runner in self._runners})
+            self._sources = self._runners[0].sources
+            for runner in self._runners[1:]:
+                if changed := changed_sources(self._sources, runner.sources):
                     raise FabenchError(f"{', '.join(changed)} changed while the workers started. Start again")
         except BaseException:
             self.close()
@@ -50,31 +50,31 @@ class LocalExecutor(Executor):
         return named_sources(self._suite, files)
 
     def compile(self, cases: Sequence[Case], progress: SweepProgress) -> None:
-        self._benches[0].compile(cases, progress)  # the devices share one cache
+        self._runners[0].compile(cases, progress)  # the devices share one cache
 
     def measure_all(self, cases: Sequence[Case], progress: SweepProgress) -> Iterator[list[Record]]:
         progress.names_devices = True
-        waiting, idle = deque(cases), deque(self._benches)
-        flying: dict[Future[list[Record]], tuple[Bench, Case]] = {}
+        waiting, idle = deque(cases), deque(self._runners)
+        flying: dict[Future[list[Record]], tuple[DeviceRunner, Case]] = {}
         while waiting or flying:
             while waiting and idle:
-                bench, case = idle.popleft(), waiting.popleft()
+                runner, case = idle.popleft(), waiting.popleft()
                 progress.begin(case)
-                flying[self._threads.submit(bench.measure, case)] = bench, case
+                flying[self._threads.submit(runner.measure, case)] = runner, case
             for future in wait(flying, return_when=FIRST_COMPLETED).done:
-                bench, case = flying.pop(future)
-                if isinstance(error := future.exception(), MachineError) and len(self._benches) > 1:
-                    remark(f"{bench.name} leaves the sweep, and {case.case_id} runs on another: {error}")
-                    self._benches.remove(bench)
-                    bench.close()
+                runner, case = flying.pop(future)
+                if isinstance(error := future.exception(), MachineError) and len(self._runners) > 1:
+                    remark(f"{runner.name} leaves the sweep, and {case.case_id} runs on another: {error}")
+                    self._runners.remove(runner)
+                    runner.close()
                     waiting.appendleft(case)
                 else:
-                    idle.append(bench)
+                    idle.append(runner)
                     yield future.result()
 
     def profile(self, records: Sequence[Record]) -> Iterator[Profile]:
         """On one device: counters do not depend on the card, and profilers on one machine wait for each other."""
-        return self._benches[0].profile(records)
+        return self._runners[0].profile(records)
 
     def close(self) -> None:
         with self._starting:

@@ -1,4 +1,4 @@
-"""What a Ray actor runs: the `Bench` of one device. Kernels run in its workers, as on one machine."""
+"""What a Ray actor runs: the `DeviceRunner` of one device. Kernels run in its workers, as on one machine."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ import ray
 from fabench.errors import MachineError
 from fabench.lifetime import scratch_folder
 from fabench.results import Environment, Profile, Record
-from fabench.runner.bench import Bench
+from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.executors.shipment import Shipment
 from fabench.runner.precompile import precompile
 from fabench.runner.progress import remark
@@ -31,12 +31,12 @@ class Station:
         self._stack = ExitStack()
         try:
             self._suite = shipment.unpack(self._stack.enter_context(scratch_folder("fabench-node-")))
-            self._bench = Bench(self._suite, cases, kind)
+            self._runner = DeviceRunner(self._suite, cases, kind)
         except MachineError as error:
             raise MachineError(f"on {name}, {error}") from None
-        self._bench.name = name
-        shipment.check(self._bench.sources, name)
-        return Place(name, context.get_node_id(), self._bench.environment)
+        self._runner.name = name
+        shipment.check(self._runner.sources, name)
+        return Place(name, context.get_node_id(), self._runner.environment)
 
     def compile(self, cases: Sequence[Case]) -> None:
         precompile(self._suite, cases, "cuda")
@@ -44,15 +44,15 @@ class Station:
     def measure(self, case: Case) -> tuple[list[Record], dict[str, str]]:
         """With the digests of the files that the workers have loaded."""
         try:
-            return self._bench.measure(case), self._bench.loaded
+            return self._runner.measure(case), self._runner.loaded
         except MachineError as error:  # no worker starts on this device any more
-            remark(f"{self._bench.name}: {error}")
+            remark(f"{self._runner.name}: {error}")
             ray.actor.exit_actor()
             raise
 
     def profile(self, records: Sequence[Record]) -> list[Profile]:
-        return list(self._bench.profile(records))
+        return list(self._runner.profile(records))
 
     def close(self) -> None:
-        self._bench.close()
+        self._runner.close()
         self._stack.close()

@@ -1,4 +1,4 @@
-"""An attention case in the worker: the trials of the kernels that live in this process."""
+"""An attention case in the worker: the runs of the kernels that live in this process."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from fabench.measure.eager import EagerLoops
 from fabench.results import Record
 from fabench.runner.protocol import Entry
 from fabench.runner.worker.case import CaseRun, KernelDropped, StartAgain
-from fabench.runner.worker.trial import Trial
+from fabench.runner.worker.kernel_run import KernelRun
 
 
 class AttentionRun(CaseRun):
@@ -22,7 +22,7 @@ class AttentionRun(CaseRun):
         self._seal = seal
         self._inputs = inputs = make_inputs(self._suite, self._case, self._device)
         self._untouched = fingerprint(inputs.tensors)
-        self._trials: dict[str, Trial] = {}
+        self._kernel_runs: dict[str, KernelRun] = {}
         share, answers, rotation = outlier_share(inputs), Answers(inputs), self._rotation(inputs)
         for kernel, figures in list(self._figures.items()):
             figures["measured_outlier_share"] = share
@@ -33,32 +33,34 @@ class AttentionRun(CaseRun):
                 with self._watching(kernel):
                     contender = load_contender(self._suite, kernel, self._device, self._case.op)
                     self._contenders[kernel] = contender
-                    self._trials[kernel] = Trial(contender, rotation, answers, self._timing(kernel), figures, wants_lse)
+                    self._kernel_runs[kernel] = KernelRun(
+                        contender, rotation, answers, self._timing(kernel), figures, wants_lse
+                    )
             except KernelDropped:
                 continue
-        return {kernel: trial.entry for kernel, trial in self._trials.items()}
+        return {kernel: run.entry for kernel, run in self._kernel_runs.items()}
 
     def time_slice(self, kernel: str, seconds: float) -> float:
         # A graph runs none of the kernel's Python, so it can have replaced nothing.
         with self._watching(kernel, sealed=self._timing(kernel) != "graph"):
-            return self._trials[kernel].time_slice(seconds, self._nvml)
+            return self._kernel_runs[kernel].time_slice(seconds, self._nvml)
 
     def energy(self, kernel: str) -> None:
         if self._timing(kernel) != "wall":
             with self._watching(kernel):
-                self._trials[kernel].energy(self._nvml)
+                self._kernel_runs[kernel].energy(self._nvml)
 
     def loop(self, kernel: str, latency_us: float, was_idle: bool) -> bool:
         """Whether the loop left the GPU idle."""
         loops = EagerLoops(self._nvml, was_idle)
         if self._timing(kernel) != "wall":
             with self._watching(kernel):
-                self._trials[kernel].loop(loops, latency_us)
+                self._kernel_runs[kernel].loop(loops, latency_us)
         return loops.was_idle
 
     def conclude(self, kernel: str, samples_us: Sequence[float]) -> Record:
         with self._watching(kernel):
-            self._trials[kernel].conclude(samples_us)
+            self._kernel_runs[kernel].conclude(samples_us)
         return self._record(kernel, "ok")
 
     @contextmanager
@@ -73,7 +75,7 @@ class AttentionRun(CaseRun):
                     if replaced := sealed and broken():
                         raise Wrong(f"it replaced {replaced}, which fabench times or checks with")
         except KernelDropped:
-            self._trials.pop(kernel, None)
+            self._kernel_runs.pop(kernel, None)
             if replaced or (self._figures and fingerprint(self._inputs.tensors) != self._untouched):
                 raise StartAgain from None
             raise

@@ -46,10 +46,10 @@ class CaseRun:
         # The fields of the record of each kernel that is still in.
         self._figures: dict[str, dict[str, Any]] = {kernel: {} for kernel in request.kernels}
 
-    def guarded(self, step: Callable[[], Any]) -> Done:
-        """The step's result; None if a kernel dropped out, or if the case cannot run here at all."""
+    def guarded(self, action: Callable[[], Any]) -> Done:
+        """The action's result; None if a kernel dropped out, or if the case cannot run here at all."""
         try:
-            return Done(step())
+            return Done(action())
         except KernelDropped:
             return Done()
         except StartAgain:

@@ -24,7 +24,7 @@ from fabench.refusals import Unsupported
 from fabench.results import Record, spell
 from fabench.runner.protocol import Done
 from fabench.runner.worker.case import CaseRun
-from fabench.runner.worker.trial import Trial
+from fabench.runner.worker.kernel_run import KernelRun
 from fabench.suite import KernelSpec
 from fused_mqa import UnsupportedError
 
@@ -146,7 +146,7 @@ class ModelRun(CaseRun):
         inputs = make_inputs(self._suite, self._case.model_copy(update={"op": op, "q_len": q_len}), self._device)
         fa3 = Fa3(KernelSpec(name="fa3", use="fa3", options={"cache_seqlens": False}), self._device)
         figures: dict[str, Any] = {}
-        Trial(fa3, self._rotation(inputs), Answers(inputs), self._timing("fa3"), figures)
+        KernelRun(fa3, self._rotation(inputs), Answers(inputs), self._timing("fa3"), figures)
         return {name: figures["settings"][name] for name in KNOBS}
 
     def _read(self, model: LanguageModel, tokens: list[int]) -> None:

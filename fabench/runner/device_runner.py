@@ -9,7 +9,7 @@ from fabench.results import Environment, Profile, Record
 from fabench.results.compatibility import changed_sources
 from fabench.results.digests import edited_files
 from fabench.revisions.checkout import Revision
-from fabench.runner.contest import Contest
+from fabench.runner.case_runner import CaseRunner
 from fabench.runner.loaded import edited, is_cached, named_sources
 from fabench.runner.precompile import precompile
 from fabench.runner.process import Worker, WorkerLost
@@ -28,7 +28,7 @@ _WARM_UP_S = 0.1
 _FIRST_DEVICES = {"cuda": "cuda:0", "cpu": "cpu"}
 
 
-class Bench(Executor):
+class DeviceRunner(Executor):
     """This machine, checked against what `cases` need. Raises `MachineError` where it falls short.
 
     `device` is `cpu`, `cuda` or `cuda:N`; None takes a GPU if there is one, and `cpu:N` tells CPU workers apart.
@@ -108,9 +108,9 @@ class Bench(Executor):
     ) -> list[Record]:
         """A record for each kernel."""
         uncapturable = self._uncapturable[case.workload]
-        contest = Contest(self._suite, case, self._workers, self.environment, uncapturable, running, self._twins)
+        case_runner = CaseRunner(self._suite, case, self._workers, self.environment, uncapturable, running, self._twins)
         place = {"device": self.name, "card": self.environment.card}
-        return [record.model_copy(update=place) for record in contest.run(self._warm_up_s, eager)]
+        return [record.model_copy(update=place) for record in case_runner.run(self._warm_up_s, eager)]
 
     def _warm_up_s(self) -> float:
         warm, self._warmed_at = self._warmed_at == self._workers.started, self._workers.started

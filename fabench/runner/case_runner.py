@@ -31,7 +31,7 @@ class _StartAgain(Exception):
     pass
 
 
-class Contest:
+class CaseRunner:
     """`uncapturable` names the kernels that defy a CUDA graph, and gains those that turn out to."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Contest:
 
     def _rounds(self, warm_up_s: float) -> Samples:
         def time_slice(kernel: str, seconds: float) -> float:
-            if (call_us := self._step(kernel, protocol.Slice(kernel, seconds))) is None:
+            if (call_us := self._ask_kernel(kernel, protocol.Slice(kernel, seconds))) is None:
                 raise _StartAgain
             return call_us
 
@@ -117,10 +117,12 @@ class Contest:
         was_idle = False
         # The slowest are the likeliest to keep the GPU busy, which keeps their loops short.
         for kernel in [name for name in reversed(samples) if eager and name in self._entered]:
-            was_idle = self._step(kernel, protocol.Loop(kernel, median(samples[kernel]).value, was_idle)) is not False
+            was_idle = (
+                self._ask_kernel(kernel, protocol.Loop(kernel, median(samples[kernel]).value, was_idle)) is not False
+            )
         records = {}
         for kernel, (_, entry) in list(self._entered.items()):
-            if (record := self._step(kernel, protocol.Conclude(kernel, tuple(samples[kernel])))) is not None:
+            if (record := self._ask_kernel(kernel, protocol.Conclude(kernel, tuple(samples[kernel])))) is not None:
                 fault = beyond_peak(record, self._environment, entry.from_hbm)
                 records[kernel] = record.failed("wrong", fault) if fault else record
         self._records |= records
@@ -131,10 +133,10 @@ class Contest:
         for _ in range(energy.ROUNDS):
             for kernel in order:
                 if kernel in self._entered:
-                    self._step(kernel, protocol.Energy(kernel))
+                    self._ask_kernel(kernel, protocol.Energy(kernel))
             order.rotate(-1)
 
-    def _step(self, kernel: str, request: Request) -> Any:
+    def _ask_kernel(self, kernel: str, request: Request) -> Any:
         """None if that was the end of this kernel alone."""
         worker = self._entered[kernel][0]
         result = self._ask(worker, tuple(name for name, (home, _) in self._entered.items() if home is worker), request)

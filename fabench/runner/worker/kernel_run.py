@@ -28,7 +28,7 @@ _PLANS = 5
 _READING_PERIOD_S = 0.04  # asking NVML can take as long as a short slice
 
 
-class Trial:
+class KernelRun:
     """Fills `figures`, the record's fields, as it goes, so that a kernel that fails keeps what was known by then."""
 
     def __init__(
