@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra flags for `fabench sweep` or pytest, such as ARGS="--only 16K".
 ARGS ?=
+# Those that `make test-other-gpus` emulates, from tests/emulation.py.
+GPUS ?= A100 L4
 
 # The first GPU's compute capability, such as 9.0; empty without a GPU.
 CAPABILITY := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^[0-9]+\.[0-9]+')
@@ -19,7 +21,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 TRITON := $(shell grep '^triton==' constraints/gpu.txt)
 NEWEST_TRITON := $(shell sed -n 's/^triton==//p' constraints/newest.txt)
 
-.PHONY: sweep test test-long test-newest test-install test-cluster test-models lint install schema
+.PHONY: sweep test test-long test-newest test-other-gpus test-install test-cluster test-models lint install schema
 
 sweep: $(INSTALLED)
 	$(BIN)/fabench sweep $(SUITE) $(ARGS)
@@ -33,6 +35,12 @@ test-long: $(INSTALLED)
 test-newest: $(INSTALLED) $(NEWEST)/triton
 	PYTHONPATH=$(abspath $(NEWEST)) FABENCH_TEST_TRITON=$(NEWEST_TRITON) OMP_NUM_THREADS=1 \
 		$(BIN)/python -m pytest -n 2 -k "test_compiled or test_interpreter or test_smoke" $(ARGS)
+
+test-other-gpus: $(GPUS:%=test-as-%)
+
+test-as-%: $(INSTALLED)
+	FABENCH_TEST_GPU=$* OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto -m "not long and not hopper" \
+		-o testpaths=tests/fused_mqa $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
-HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+EMULATED = os.environ.get("FABENCH_TEST_GPU")  # by `make test-other-gpus`
+HAS_HOPPER = HAS_GPU and not EMULATED and torch.cuda.get_device_capability() == (9, 0)
 
 # A kernel that fails must fail its test.
 os.environ["FUSED_MQA_FALLBACK"] = "0"
@@ -18,6 +19,13 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     startup = Path(importlib.import_module("tests.startup.sitecustomize").__file__).parent
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(startup)]))
+
+
+def pytest_configure():
+    if EMULATED:
+        if not HAS_GPU:
+            raise pytest.UsageError(f"emulating an {EMULATED} needs a CUDA GPU")
+        importlib.import_module("tests.emulation").emulate(EMULATED)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,6 +43,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("hopper") and not HAS_HOPPER:
         pytest.skip("needs an SM90 GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ValueError as error:
+        if HAS_GPU and not HAS_HOPPER and str(error).startswith("FP8 needs compute capability"):
+            pytest.skip("this GPU has no FP8")
+        raise
 
 
 @pytest.fixture(scope="session")

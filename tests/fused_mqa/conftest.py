@@ -7,7 +7,7 @@ from fused_mqa.dispatch import plan_cache
 
 if not torch.cuda.is_available():
     PATHS = ["portable", "reference"]
-elif torch.cuda.get_device_capability() == (9, 0):
+elif devices.limits(torch.device("cuda")).capability == (9, 0):
     PATHS = ["hopper", "portable"]
 else:
     PATHS = ["portable"]
@@ -34,7 +34,7 @@ def on_path(request):
         request.getfixturevalue("without_triton")
 
     def config(fp8=False, **fields):
-        if fp8 and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        if fp8 and torch.cuda.is_available() and not devices.has_fp8(torch.device("cuda")):
             pytest.skip("this GPU has no FP8")
         return None if path == "reference" else KernelConfig(path=path, **fields)
 
