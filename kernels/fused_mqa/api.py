@@ -12,7 +12,7 @@ from fused_mqa.call.problem import Bounds, Options, Problem, Results
 from fused_mqa.call.storage import Cached, Descales, NewTokens, Packing, Rotary
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 from fused_mqa.dispatch import derivatives, plan_cache
-from fused_mqa.dispatch.plan import Planner
+from fused_mqa.dispatch.planner import Planner
 
 _AUTOCAST_DTYPES = (torch.float32, *checks.DTYPES)
 
@@ -208,7 +208,7 @@ def decode_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, **keywords: Any)
     problem = Problem.of(q, k_cache, v_cache, keywords, is_cached=True)
     packed(problem, Packing(keywords.get("cu_seqlens_q")), keywords.get("max_seqlen_q"), None)
     if problem.rotary is not None:
-        checks.check_traits(replace(problem, rotary=None))
+        checks.check_static(replace(problem, rotary=None))
         problem.new = NewTokens(*(q.new_empty(len(problem.q), 0, *x.shape[2:]) for x in (k_cache, v_cache)))
     return checks.checked(problem)
 

@@ -14,7 +14,7 @@ from fused_mqa.call.storage import E4M3, Cached, Encoding, NewTokens, Packing, R
 from fused_mqa.common import devices
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 from fused_mqa.dispatch import derivatives, plan_cache
-from fused_mqa.dispatch.plan import Planner
+from fused_mqa.dispatch.planner import Planner
 from fused_mqa.dispatch.routes import MAX_DECODE_TOKENS
 from fused_mqa.fallback import pytorch
 from fused_mqa.formats import centre, rotation

@@ -12,7 +12,7 @@ from fused_mqa.api import attention, prefill_problem
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
 from fused_mqa.common import devices
-from fused_mqa.dispatch.plan import Planner
+from fused_mqa.dispatch.planner import Planner
 from fused_mqa.fallback import pytorch
 from fused_mqa.formats import codes, rotation
 from fused_mqa.formats.prepare import prepare
@@ -110,14 +110,14 @@ def _cache_trials(problem: Problem, seed: int) -> _Trials:
         chosen: dict[str, Any] = {"format": format, "seed": seed} if format else {"format": None}
         cache = KVCache(*k.shape, dtype=k.dtype, device=k.device, **chosen)
         cache.append(k, problem.v)
-        yield name, chosen, cache.attend(q, **problem.mask)
+        yield name, chosen, cache.attend(q, **problem.weighing)
 
 
 def _exact(problem: Problem, sample: torch.Tensor) -> torch.Tensor:
     results = []
     for entry in range(problem.sequences):  # one at a time, as float64 takes four times the memory
         q, k, v = (x[entry, None].double() for x in (problem.q, problem.k, problem.v))
-        results.append(reference.attention(*pytorch.with_rope(problem, q, k), v, rows=sample, **problem.mask))
+        results.append(reference.attention(*pytorch.with_rope(problem, q, k), v, rows=sample, **problem.weighing))
     return torch.cat(results)
 
 

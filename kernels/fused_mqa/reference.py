@@ -122,11 +122,17 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True, positi
     return torch.cat((rotated.to(x.dtype), x[..., 2 * half :]), dim=-1)
 
 
+def held_to(indices: Tensor, count: int) -> Tensor:
+    """Page ids or cache rows, with the last of `count` in place of any that is out of range."""
+    return indices.where((indices >= 0) & (indices < count), count - 1)
+
+
 def read_cache(cache: Tensor, row: int, length: int, page_table: Tensor | None = None) -> Tensor:
     """The first `length` tokens of a row of `cache`, which is `[rows, max_len, ...]` or `[pages, page_size, ...]`."""
+    row = row if 0 <= row < len(cache if page_table is None else page_table) else -1
     if page_table is None:
         return cache[row, :length]
-    pages = page_table[row, : -(-length // cache.shape[1])]
+    pages = held_to(page_table[row, : -(-length // cache.shape[1])], len(cache))
     return _indexable(cache)[pages].view(cache.dtype).flatten(0, 1)[:length]
 
 
@@ -138,20 +144,25 @@ def write_cache(
     rows: Tensor | None = None,
     page_table: Tensor | None = None,
 ) -> None:
-    """Puts the first `counts[b]` tokens of `new[b]` into row `rows[b]` of `cache`, from position `starts[b]` on."""
+    """Puts the first `counts[b]` tokens of `new[b]` into row `rows[b]` of `cache`, from position `starts[b]` on.
+
+    A token whose row or page is out of range is left out.
+    """
     if new.numel() == 0 or cache.numel() == 0 or (page_table is not None and page_table.numel() == 0):
         return
     tokens, cache, new = new.shape[1], _indexable(cache), _indexable(new)
     index = torch.arange(len(new) * tokens, device=new.device)
-    is_taken = index % tokens < counts[index // tokens]
+    b, token = index // tokens, index % tokens
+    block, position, is_taken = b if rows is None else rows[b], starts[b] + token, token < counts[b]
+    if page_table is not None:
+        row, page = held_to(block, len(page_table)), held_to(position // cache.shape[1], page_table.shape[1])
+        is_taken, block, position = is_taken & (row == block), page_table[row, page], position % cache.shape[1]
+    is_taken &= block == held_to(block, len(cache))
     # Selecting the taken tokens would wait for the device. So the others repeat the first of them, and if there is
     # none, all rewrite the cache's first slot with what it holds.
     index, has_any = torch.where(is_taken, index, is_taken.int().argmax()), is_taken.any()
-    b, token = index // tokens, index % tokens
-    block, position = b if rows is None else rows[b], (starts[b] + token) * has_any
-    if page_table is not None:
-        block, position = page_table[block, position // cache.shape[1]], position % cache.shape[1]
-    cache[block * has_any, position] = torch.where(has_any, new[b, token], cache[0, 0])
+    written = torch.where(has_any, new[b[index], token[index]], cache[0, 0])
+    cache[block[index] * has_any, position[index] * has_any] = written
 
 
 def quantise(x: Tensor, bits: int, widest_step: float | None = None) -> tuple[Tensor, Tensor]:
@@ -212,13 +223,13 @@ def _pieces(
         raise ValueError(f"rows must lie in [0, {q_len}), the positions of q")
     shift = kv_len - q_len
     positions = shift + (torch.arange(q_len, device=q.device) if rows is None else rows.to(q.device))
-    row_step = max(1, min(len(indices), _CHUNK_ELEMENTS // max(1, heads * kv_len)))
-    batch_step = max(1, _CHUNK_ELEMENTS // max(1, kv_len * max(heads * row_step, kv_heads * head_dim)))
+    stride_row = max(1, min(len(indices), _CHUNK_ELEMENTS // max(1, heads * kv_len)))
+    batch_step = max(1, _CHUNK_ELEMENTS // max(1, kv_len * max(heads * stride_row, kv_heads * head_dim)))
     for b in range(0, batch, batch_step):
         batches = slice(b, b + batch_step)
         keys, values = (x[batches].transpose(1, 2).to(_working_dtype(q)).contiguous() for x in (k, v))
-        for r in range(0, len(indices), row_step):
-            chunk = slice(r, r + row_step)
+        for r in range(0, len(indices), stride_row):
+            chunk = slice(r, r + stride_row)
             first = 0 if left < 0 else max(0, min(indices[chunk]) + shift - left)
             end = kv_len if right < 0 else min(kv_len, max(indices[chunk]) + shift + right + 1)
             if attention_chunk:

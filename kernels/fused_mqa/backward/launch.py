@@ -4,9 +4,12 @@ from dataclasses import replace
 
 from fused_mqa.backward import portable
 from fused_mqa.backward.preprocess import row_stats
+from fused_mqa.call import features
 from fused_mqa.call.problem import Gradients, Problem
 from fused_mqa.call.storage import aligned
 from fused_mqa.common import rope
+
+SUPPORTS = features.SHARED | {*features.tensors_of("packing", "rotary"), "head_dim_v"}
 
 
 def details(problem: Problem, hopper: bool) -> tuple[tuple[str, str], ...]:

@@ -1,7 +1,5 @@
 """Gradients in plain Triton. One kernel owns blocks of keys and another tiles of queries, so neither needs atomics."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -10,72 +8,53 @@ from fused_mqa.backward.preprocess import TILE, first_tile, shared_arguments
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices, rows, sequences
 from fused_mqa.common.launcher import kernel
-from fused_mqa.common.primitives import dot, narrow, tanh
-from fused_mqa.common.rows import Strided
+from fused_mqa.common.mask import hide, highest_key, k_block_range, lowest_key, q_block_range
+from fused_mqa.common.primitives import dot, narrow
+from fused_mqa.common.scores import Scores, logits_and_slope
 from fused_mqa.common.sequences import Batch, Span, Tables
+from fused_mqa.common.tensors import View, row_starts, strided
 from fused_mqa.config import padded_dim
 
 _SIZES = [*rows.SIZES, "group", "left", "right", "slots"]
 
 
-class _Logits(NamedTuple):
-    """`Problem.logit_factors`, and the keys to the left and right of a query that it sees."""
-
-    scale: tl.tensor
-    cap: tl.tensor
-    left: tl.tensor
-    right: tl.tensor
-
-
 @triton.jit
 def _load(
-    x: Strided, span: Span, token: tl.tensor, head: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr
+    x: View, span: Span, token: tl.tensor, head: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr
 ) -> tl.tensor:
     column = tl.arange(0, dim)[None, :]
     inside = (token < span.length)[:, None] & (column < head_dim)
-    return tl.load(rows.starts(x, span, token, head) + column, mask=inside, other=0.0)
+    return tl.load(row_starts(x, span, token, head) + column, mask=inside, other=0.0)
 
 
 @triton.jit
-def _store(x: Strided, span: Span, token: tl.tensor, head: tl.tensor, value: tl.tensor, head_dim: tl.constexpr) -> None:
+def _store(x: View, span: Span, token: tl.tensor, head: tl.tensor, value: tl.tensor, head_dim: tl.constexpr) -> None:
     column = tl.arange(0, value.shape[1])[None, :]
     inside = (token < span.length)[:, None] & (column < head_dim)
-    tl.store(rows.starts(x, span, token, head) + column, narrow(value, x.data.dtype.element_ty), mask=inside)
+    tl.store(row_starts(x, span, token, head) + column, narrow(value, x.data.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def _weights(
-    scores: tl.tensor,
-    lse: tl.tensor,
-    diagonal: tl.tensor,
-    key: tl.tensor,
-    k_len: tl.tensor,
-    masked: tl.tensor,
-    logits: _Logits,
-    softcap: tl.constexpr,
-    chunk: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The softmax weights, and the same times the softcap's slope. Queries and keys may lie along either axis."""
-    x, slope = scores * logits.scale, 1.0
-    if softcap is not None:
-        x = tanh(x, softcap == "hardware")
-        x, slope = x * logits.cap, 1 - x * x
+    products: tl.tensor, lse: tl.tensor, diagonal: tl.tensor, key: tl.tensor, k_len: tl.tensor, masked: tl.tensor,
+    scores: Scores, left: tl.tensor, right: tl.tensor, hopper: tl.constexpr, mask: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The softmax weights, and the same times their logits' slope. Queries and keys may lie along either axis."""
+    x, slope = logits_and_slope(products, scores, hopper)
     x -= lse
     if masked:
-        highest = tl.minimum(sequences.highest_key(diagonal, logits.right, chunk), k_len - 1)
-        visible = (key >= sequences.lowest_key(diagonal, logits.left, chunk)) & (key <= highest)
-        x = tl.where(visible, x, float("-inf"))
+        x = hide(x, key, lowest_key(diagonal, left, mask), tl.minimum(highest_key(diagonal, right, mask), k_len - 1))
     weights = tl.exp2(x)
     return weights, weights * slope
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def key_gradients_kernel(
-    q: Strided, k: Strided, v: Strided, d_out: Strided, stats: tl.tensor, d_k: Strided, d_v: Strided, tables: Tables,
-    scale: tl.tensor, cap: tl.tensor, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
+    q: View, k: View, v: View, d_out: View, stats: tl.tensor, d_k: View, d_v: View, tables: Tables,
+    scores: Scores, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
     step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, out_dim: tl.constexpr,
-    softcap: tl.constexpr, chunk: tl.constexpr,
+    hopper: tl.constexpr, mask: tl.constexpr,
 ) -> None:  # fmt: skip
     """What one query head adds to the gradients of `owned` keys. `d_k` and `d_v` have a head for each of q's."""
     batch, blocks = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
@@ -83,11 +62,11 @@ def key_gradients_kernel(
     sequence, keys, first, _ = rows.piece(batch, tl.program_id(0) % blocks, owned, False)
     if first >= keys.length:
         return
-    queries, logits = sequences.queries(batch, sequence), _Logits(scale, cap, left, right)
+    queries = sequences.queries(batch, sequence)
     key = first + tl.arange(0, owned)
     k_block = _load(k, keys, key, head // group, head_dim, dim)
     v_block = _load(v, keys, key, head // group, v_dim, out_dim)
-    seen = sequences.watching_blocks(first, owned, queries.length, keys.length, left, right, chunk, step)
+    seen = q_block_range(first, owned, queries.length, keys.length, left, right, mask, step)
     stats += first_tile(batch, sequence, head, slots).to(tl.int64) * (2 * TILE)
     k_sum, v_sum = tl.zeros([owned, dim], tl.float32), tl.zeros([owned, out_dim], tl.float32)
     for block in range(seen.first, seen.stop):
@@ -97,9 +76,9 @@ def key_gradients_kernel(
         at = stats + block * step // TILE * TILE + token
         lse, mean = tl.load(at)[None, :], tl.load(at + TILE)[None, :]
         diagonal, masked = token + keys.length - queries.length, (block < seen.whole_first) | (block >= seen.whole_stop)
-        scores = dot(k_block, tl.trans(q_tile))
+        products = dot(k_block, tl.trans(q_tile))
         weights, slopes = _weights(
-            scores, lse, diagonal[None, :], key[:, None], keys.length, masked, logits, softcap, chunk
+            products, lse, diagonal[None, :], key[:, None], keys.length, masked, scores, left, right, hopper, mask
         )
         v_sum = dot(narrow(weights, q_tile.dtype), d_out_tile, v_sum)
         d_scores = slopes * (dot(v_block, tl.trans(d_out_tile)) - mean)
@@ -110,11 +89,11 @@ def key_gradients_kernel(
 
 @triton.jit(do_not_specialize=_SIZES)
 def query_gradients_kernel(
-    q: Strided, k: Strided, v: Strided, d_out: Strided, stats: tl.tensor, d_q: Strided, tables: Tables,
-    scale: tl.tensor, cap: tl.tensor, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
+    q: View, k: View, v: View, d_out: View, stats: tl.tensor, d_q: View, tables: Tables,
+    scores: Scores, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
     step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, out_dim: tl.constexpr,
-    softcap: tl.constexpr, chunk: tl.constexpr,
+    hopper: tl.constexpr, mask: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, tiles = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
     head = tl.program_id(0) // tiles
@@ -122,22 +101,32 @@ def query_gradients_kernel(
     sequence, queries, first, offset = rows.piece(batch, tiles - 1 - tl.program_id(0) % tiles, owned, True)
     if first >= queries.length:
         return
-    keys, logits, token = sequences.keys(batch, sequence), _Logits(scale, cap, left, right), first + tl.arange(0, owned)
+    keys, token = sequences.keys(batch, sequence), first + tl.arange(0, owned)
     q_tile = _load(q, queries, token, head, head_dim, dim)
     d_out_tile = _load(d_out, queries, token, head, v_dim, out_dim)
     at = stats + (first_tile(batch, sequence, head, slots).to(tl.int64) * 2 + token // TILE) * TILE + token
     lse = tl.load(at, mask=token < queries.length, other=float("inf"))[:, None]
     mean = tl.load(at + TILE, mask=token < queries.length, other=0.0)[:, None]
     last = tl.minimum(first + owned, queries.length) - 1
-    seen = sequences.visible_blocks(first, last, queries.length, keys.length, left, right, chunk, step)
+    seen = k_block_range(first, last, queries.length, keys.length, left, right, mask, step)
     q_sum = tl.zeros([owned, dim], tl.float32)
     for block in range(seen.first, seen.stop):
         key, masked = block * step + tl.arange(0, step), (block < seen.whole_first) | (block >= seen.whole_stop)
         k_block = _load(k, keys, key, head // group, head_dim, dim)
         v_block = _load(v, keys, key, head // group, v_dim, out_dim)
-        scores = dot(q_tile, tl.trans(k_block))
+        products = dot(q_tile, tl.trans(k_block))
         _, slopes = _weights(
-            scores, lse, (token + offset)[:, None], key[None, :], keys.length, masked, logits, softcap, chunk
+            products,
+            lse,
+            (token + offset)[:, None],
+            key[None, :],
+            keys.length,
+            masked,
+            scores,
+            left,
+            right,
+            hopper,
+            mask,
         )
         d_scores = slopes * (dot(d_out_tile, tl.trans(v_block)) - mean)
         q_sum = dot(narrow(d_scores, q_tile.dtype), k_block, q_sum)
@@ -147,20 +136,19 @@ def query_gradients_kernel(
 def launch(
     problem: Problem, d_out: torch.Tensor, stats: torch.Tensor, targets: tuple[torch.Tensor, ...], hopper: bool
 ) -> None:
-    """`targets` is (d_q,) or (d_k, d_v). With `hopper`, a softcap is rounded as that path's forward pass did it."""
+    """`targets` is (d_q,) or (d_k, d_v). With `hopper`, logits are rounded as in that path's forward pass."""
     owned, step, stages = _tiles(problem)
     of_queries = len(targets) == 1
     kernel(
         query_gradients_kernel if of_queries else key_gradients_kernel,
         *(owned, step, problem.head_dim, problem.v_dim, problem.tile_dim, padded_dim(problem.v_dim)),
-        ("hardware" if hopper else "exact") if problem.options.softcap else None,
-        problem.options.attention_chunk,
+        *(hopper, problem.mask),
         num_warps=8 if owned * problem.tile_dim >= 128 * 128 or problem.tile_dim > 256 else 4,
         num_stages=stages,
     )[((problem.q_slots(owned) if of_queries else problem.k_slots(owned)) * problem.heads,)](
-        *map(rows.strided, (problem.q, problem.k, problem.v, d_out)),
+        *map(strided, (problem.q, problem.k, problem.v, d_out)),
         stats,
-        *map(rows.strided, targets),
+        *map(strided, targets),
         *shared_arguments(problem),
     )
 

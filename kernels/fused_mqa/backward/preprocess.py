@@ -10,8 +10,9 @@ from fused_mqa.call.problem import Problem
 from fused_mqa.common import rows, sequences
 from fused_mqa.common.launcher import kernel
 from fused_mqa.common.primitives import LOG2_E
-from fused_mqa.common.rows import Strided
+from fused_mqa.common.scores import scores_of
 from fused_mqa.common.sequences import Batch, Tables, tables_of
+from fused_mqa.common.tensors import View, row_starts, strided
 
 # Each sequence's queries are padded to a multiple of this.
 TILE = tl.constexpr(64)
@@ -25,8 +26,8 @@ def first_tile(batch: Batch, sequence: tl.tensor, head: tl.tensor, slots: tl.ten
 
 @triton.jit(do_not_specialize=rows.SIZES)
 def stats_kernel(
-    out: Strided,
-    d_out: Strided,
+    out: View,
+    d_out: View,
     lse: tl.tensor,
     d_lse: tl.tensor,
     stats: tl.tensor,
@@ -43,8 +44,8 @@ def stats_kernel(
     token, column = first + tl.arange(0, TILE), tl.arange(0, dim)[None, :]
     exists = token < span.length
     inside = exists[:, None] & (column < v_dim)
-    result = tl.load(rows.starts(out, span, token, head) + column, mask=inside, other=0.0)
-    gradient = tl.load(rows.starts(d_out, span, token, head) + column, mask=inside, other=0.0)
+    result = tl.load(row_starts(out, span, token, head) + column, mask=inside, other=0.0)
+    gradient = tl.load(row_starts(d_out, span, token, head) + column, mask=inside, other=0.0)
     mean = tl.sum(result.to(tl.float32) * gradient.to(tl.float32), 1)
     offsets = (span.entry.to(tl.int64) * heads + head) * q_rows + span.start + token
     if d_lse is not None:
@@ -66,8 +67,8 @@ def row_stats(
     slots = problem.q_slots(TILE.value)
     stats = lse.new_empty(problem.heads, slots, 2, TILE.value)
     kernel(stats_kernel, problem.v_dim, problem.tile_dim)[(slots * problem.heads,)](
-        rows.strided(out),
-        rows.strided(d_out),
+        strided(out),
+        strided(d_out),
         lse.contiguous(),
         None if d_lse is None else d_lse.contiguous(),
         stats,
@@ -80,6 +81,5 @@ def row_stats(
 
 def shared_arguments(problem: Problem) -> tuple[Any, ...]:
     """What each kernel that reads the statistics takes after its tensors, from `tables` to `slots`."""
-    scalars = *problem.logit_factors, problem.options.softmax_scale
     sizes = *problem.sizes, problem.heads, problem.group, *problem.reach, problem.q_slots(TILE.value)
-    return tables_of(problem), *scalars, *sizes
+    return tables_of(problem), scores_of(problem), problem.options.softmax_scale, *sizes

@@ -1,21 +1,21 @@
 """The checks of a `Problem`. Each error names its argument, and none reads a tensor that a kernel would.
 
-They come in the order in which a plan remembers them: `check_traits` once for each variant, `check_sizes` once for each
+They come in the order in which a plan remembers them: `check_static` once for each variant, `check_sizes` once for each
 set of lengths, and `check_call` every time.
 """
 
-import math
-import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_mqa.call.problem import UNBOUNDED, Options, Problem
+from fused_mqa.call.features import DTYPES, OPTIONS, TENSORS, Options
+from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
-from fused_mqa.config import KernelConfig, UnsupportedError
+from fused_mqa.call.values import UNBOUNDED, check_count, check_tensor
+from fused_mqa.call.values import on_host as on_host
+from fused_mqa.config import UnsupportedError
 
-DTYPES = (torch.float16, torch.bfloat16)
 MAX_HEAD_DIM = 256  # on every path, and in every format
 MAX_PORTABLE_HEAD_DIM = 512  # in 16 bits
 MAX_LATENT_HEAD_DIM = 576  # over a cache: a latent and its RoPE columns
@@ -27,31 +27,29 @@ NO_ROTARY_GRADIENTS = "rotary_cos and rotary_sin get no gradients: detach them, 
 
 def checked(problem: Problem) -> Problem:
     """All but `check_call`, for a problem that has no plan. It gets its checked options."""
-    problem.options = check_traits(problem)
+    problem.options = check_static(problem)
     check_sizes(problem)
     return problem
 
 
-def check_traits(problem: Problem) -> Options:
+def check_static(problem: Problem) -> Options:
     """All that no length decides: types, devices, heads, widths and options. Returns the options, resolved."""
     if problem.q is not None or problem.new is None or problem.new.overflowed is None:
         _check_qkv(problem)
     if problem.new is not None:
         _check_new_tokens(problem)
     device = problem.k.device
-    for group in (problem.packing, problem.cache):
-        for name, x in _given(group):
-            check_int32(name, x, device)
-    for name, x in _given(problem.descales):
-        check_tensor(name, x, device)
+    for name, x in problem.tensors.items():
+        if check_tensor(name, x, device).dtype not in (dtypes := TENSORS[name].dtypes) and dtypes:
+            wanted = " or ".join([str(dtype).removeprefix("torch.") for dtype in dtypes])
+            raise TypeError(f"{name} must be {wanted}, not {x.dtype}")
+    for name, _ in _given(problem.descales):
         if (described := (problem.q if name == "q_descale" else problem.k).dtype) != E4M3:
             raise ValueError(f"{name} describes an FP8 tensor, but this one is {described}")
     if problem.rotary is not None:
         _check_rotary(problem)
     if problem.out is not None and check_tensor("out", problem.out, device).dtype != problem.out_dtype:
         raise TypeError(f"out must be {problem.out_dtype}, not {problem.out.dtype}")
-    if problem.sinks is not None and check_tensor("sinks", problem.sinks, device).dtype not in (*DTYPES, torch.float32):
-        raise TypeError(f"sinks must be float16, bfloat16 or float32, not {problem.sinks.dtype}")
     return _check_options(problem)
 
 
@@ -131,14 +129,6 @@ def check_keywords(function: Any, keywords: dict[str, Any]) -> None:
             raise TypeError(f"{function.__name__} takes no argument {name!r}")
 
 
-def check_tensor(name: str, x: object, device: torch.device | None = None) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
-    if device is not None and x.device != device:
-        raise ValueError(f"{name} is on {x.device}, but the call runs on {device}")
-    return x
-
-
 def check_int32(name: str, x: object, device: torch.device) -> None:
     if (dtype := check_tensor(name, x, device).dtype) != torch.int32:
         raise TypeError(f"{name} must be int32, not {dtype}")
@@ -150,23 +140,9 @@ def check_entries(name: str, x: Tensor | None, batch: int) -> None:
         raise ValueError(f"{name} has {len(x)} entries, but there are {batch} sequences")
 
 
-def check_count(name: str, value: Any) -> Any:
-    if isinstance(value, torch.SymInt):  # a length that is being traced
-        return value
-    is_integer = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
-    if not is_integer or value < 0:
-        raise ValueError(f"{name} must be an integer of 0 or more, not {value!r}")
-    return int(value)
-
-
 def is_exporting() -> bool:
     """In PyTorch 2.11, `torch.compiler.is_exporting` says so under `torch.compile` too."""
     return torch.compiler._is_exporting_flag
-
-
-def on_host(value: Any) -> Any:
-    """A number may come as a tensor, as in FA3. Reading one that is on the GPU waits for it."""
-    return value.tolist() if isinstance(value, Tensor) and not value.requires_grad else value
 
 
 def _given(group: Any) -> list[tuple[str, Any]]:
@@ -235,7 +211,7 @@ def _check_new_tokens(problem: Problem) -> None:
 
 def _check_rotary(problem: Problem) -> None:
     assert problem.rotary is not None
-    cos, sin, origins = problem.rotary
+    cos, sin, _ = problem.rotary
     if problem.cache is not None and problem.new is None:
         raise ValueError("rotary_cos and rotary_sin apply to new tokens, so they need k and v")
     if problem.cache is None and problem.q.dtype == E4M3:
@@ -245,61 +221,24 @@ def _check_rotary(problem: Problem) -> None:
     for name, table in (("rotary_cos", cos), ("rotary_sin", sin)):
         if check_tensor(name, table, problem.k.device).dtype not in (*DTYPES, torch.float32, problem.lead.dtype):
             raise TypeError(f"{name} must be float16, bfloat16, float32 or of q's type, not {table.dtype}")
-    if origins is not None:
-        check_int32("rotary_seqlens", origins, problem.k.device)
 
 
 def _check_options(problem: Problem) -> Options:
-    given = problem.options
-    config, pack_gqa = given.config, on_host(given.pack_gqa)
-    if config is not None and not isinstance(config, KernelConfig):
-        raise TypeError(f"config must be a KernelConfig, not {type(config).__name__}")
-    if pack_gqa not in (None, True, False):
-        raise ValueError(f"pack_gqa must be True, False or None, not {pack_gqa!r}")
+    own = {name: row.check(name, x) for (name, row), x in zip(OPTIONS.items(), problem.options, strict=True)}
+    config, pack_gqa = own["config"], own["pack_gqa"]
     if config is not None and pack_gqa is not None and config.pack_gqa not in (None, pack_gqa):
         raise ValueError("pack_gqa and config.pack_gqa disagree")
     is_rounded = problem.cache is None and problem.q.dtype == E4M3
-    if given.qk_int8 and is_rounded:
+    if own["qk_int8"] and is_rounded:
         raise ValueError("qk_int8=True needs 16-bit operands to round")
-    scale, softcap = given.softmax_scale, _finite("softcap", given.softcap)
-    if softcap < 0:
-        raise ValueError(f"softcap must be positive, or 0 for none, not {softcap!r}")
-    iterations = check_count("iterations", given.iterations)
-    columns = problem.head_dim + (0 if problem.qv is None else problem.v_dim)
-    return Options(
-        softmax_scale=columns**-0.5 if scale is None else _finite("softmax_scale", scale),
-        window_size=_check_window(given.window_size, given.causal),
-        softcap=softcap,
-        rotary_interleaved=bool(given.rotary_interleaved),
-        return_softmax_lse=bool(given.return_softmax_lse),
-        config=config,
-        num_splits=check_count("num_splits", on_host(given.num_splits)),
-        pack_gqa=None if pack_gqa is None else bool(pack_gqa),
-        sm_margin=check_count("sm_margin", on_host(given.sm_margin)),
-        deterministic=bool(given.deterministic),
-        fp8=is_rounded or bool(given.fp8),
-        seed=check_count("seed", given.seed),
-        iterations=iterations if given.incoherent and not is_rounded else 0,
-        qk_int8=bool(given.qk_int8),
-        attention_chunk=min(check_count("attention_chunk", on_host(given.attention_chunk)), UNBOUNDED),
-    )
-
-
-def _check_window(window_size: Any, causal: bool) -> tuple[Any, Any]:
-    """Returns the keys visible to the left and right of the diagonal, with -1 for no limit."""
-    sides = on_host(window_size)
-    sides = [on_host(side) for side in sides] if isinstance(sides, tuple | list) else []
-    if len(sides) != 2 or not all(isinstance(side, (numbers.Integral, torch.SymInt)) for side in sides):
-        raise ValueError(f"window_size must be two integers (left, right), with -1 for no limit, not {window_size!r}")
-    left, right = (side if isinstance(side, torch.SymInt) else max(int(side), -1) for side in sides)
-    return left, 0 if causal else right
-
-
-def _finite(name: str, value: Any) -> float:
-    value = on_host(value)
-    if not isinstance(value, numbers.Real) or not abs(float(value)) < math.inf:  # torch.compile cannot trace isfinite
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
-    return float(value)
+    if own["softmax_scale"] is None:
+        own["softmax_scale"] = (problem.head_dim + (0 if problem.qv is None else problem.v_dim)) ** -0.5
+    if own.pop("causal"):
+        own["window_size"] = own["window_size"][0], 0
+    if not own.pop("incoherent") or is_rounded:
+        own["iterations"] = 0
+    own["fp8"] |= is_rounded
+    return Options(**own)
 
 
 def _check_rank(name: str, x: Tensor, rank: int) -> None:
@@ -340,7 +279,7 @@ def _check_cache(problem: Problem, batch: int) -> None:
         _check_rank(name, table, 2)
         if 0 in problem.k.shape[:2]:
             raise ValueError(f"a paged k_cache needs pages with room in them, but its shape is {list(problem.k.shape)}")
-    if chosen_rows is None and rows.shape[0] < batch:
+    if rows.shape[0] < (batch if chosen_rows is None else min(batch, 1)):
         raise ValueError(f"{name} has {rows.shape[0]} rows, but q's batch size is {batch}")
 
 

@@ -1,12 +1,13 @@
 """The one description of a call. Every entry point makes a `Problem`, and everything after it reads only that."""
 
-import math
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_mqa.call.features import TENSORS, WEIGHING, Mask, Options, summary, tensors_of
 from fused_mqa.call.storage import (
     E4M3,
     Cached,
@@ -19,40 +20,15 @@ from fused_mqa.call.storage import (
     aligned,
     group_of,
 )
-from fused_mqa.config import KernelConfig, padded_dim
+from fused_mqa.config import padded_dim
 
 # The output and, if wanted, the LSE as [entry, head, row]. A call that only appends has neither.
 Results = tuple[Any, Any]
 # Of q, k and v, contiguous.
 Gradients = tuple[Tensor, Tensor, Tensor]
-# More tokens than any sequence has, and so a window side that hides no key. Sums of two such numbers fit 32 bits.
-UNBOUNDED = 2**30 - 1
-_LOG2_E = math.log2(math.e)
-
-
-class Options(NamedTuple):
-    """The arguments that are neither tensors nor lengths.
-
-    Once checked, the scale is a number, `causal` is part of `window_size`, and `incoherent` of `iterations`.
-    """
-
-    softmax_scale: Any = None
-    causal: bool = False
-    window_size: tuple[int, int] = (-1, -1)
-    softcap: float = 0.0
-    rotary_interleaved: bool = True
-    return_softmax_lse: bool = False
-    config: KernelConfig | None = None
-    num_splits: int = 0
-    pack_gqa: bool | None = None
-    sm_margin: int = 0
-    deterministic: bool = False
-    fp8: bool = False
-    incoherent: bool = True
-    seed: int = 42
-    iterations: int = 1
-    qk_int8: bool = False
-    attention_chunk: int = 0
+_LOOSE = tensors_of(None)
+_loose = attrgetter("out", *_LOOSE)
+_grouped = attrgetter("rotary", "descales", "cache", "new", "packing", "encoding", "upstream")
 
 
 class Upstream(NamedTuple):
@@ -106,7 +82,8 @@ class Problem:
         """Sorts an entry point's keywords into their groups, by name. The caller refuses unknown ones."""
         options = Options(**{name: x for name, x in keywords.items() if name in Options._fields})
         problem = Problem(q, k, v, options, keywords.get("out"), descales=group_of(Descales, keywords))
-        problem.sinks, problem.qv = keywords.get("sinks"), keywords.get("qv")
+        for name in _LOOSE:
+            setattr(problem, name, keywords.get(name))
         if keywords.get("rotary_cos") is not None or keywords.get("rotary_sin") is not None:
             problem.rotary = group_of(Rotary, keywords)
         if is_cached:
@@ -118,8 +95,23 @@ class Problem:
     @property
     def groups(self) -> tuple[Any, ...]:
         """Every tensor of the call but q, k and v is in one of these."""
-        loose = None if self.out is None and self.sinks is None and self.qv is None else (self.out, self.sinks, self.qv)
-        return loose, self.rotary, self.descales, self.cache, self.new, self.packing, self.encoding, self.upstream
+        return _loose(self), *_grouped(self)
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        """Those of `features.TENSORS` that the call has."""
+        found = {}
+        for name, row in TENSORS.items():
+            owner = getattr(self, row.group) if row.group else self
+            if owner is not None and (x := getattr(owner, name)) is not None:
+                found[name] = x
+        return found
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The names of the options and tensors that the call uses, and of what is special about its k and v."""
+        special = {"e4m3": self.k.dtype == E4M3, "format": self.encoding, "head_dim_v": self.v_dim != self.head_dim}
+        return summary(self.options).used.union(self.tensors, [name for name, applies in special.items() if applies])
 
     @property
     def lead(self) -> Tensor:
@@ -166,6 +158,11 @@ class Problem:
             return self.bounds.max_len
         cache = self.cache
         return self.k.shape[1] * (1 if cache is None or cache.page_table is None else cache.page_table.shape[1])
+
+    @property
+    def cache_rows(self) -> int:
+        """The rows that `cache_batch_idx` chooses among."""
+        return (self.k if self.cache is None or self.cache.page_table is None else self.cache.page_table).shape[0]
 
     @property
     def page_size(self) -> int:
@@ -239,7 +236,7 @@ class Problem:
     @property
     def has_left_edge(self) -> bool:
         """Whether a query may be too late to see its sequence's first key."""
-        return self.options.window_size[0] >= 0 or self.options.attention_chunk > 0
+        return self.options.window_size[0] >= 0 or summary(self.options).has_mask
 
     @property
     def needs_true_logits(self) -> bool:
@@ -247,21 +244,22 @@ class Problem:
         return self.options.return_softmax_lse or self.sinks is not None
 
     @property
-    def mask(self) -> dict[str, Any]:
-        """What shapes the weights, as keywords of the reference."""
-        names = "softmax_scale", "window_size", "softcap", "attention_chunk"
-        return {name: getattr(self.options, name) for name in names} | {"sinks": self.sinks}
+    def has_linear_scores(self) -> bool:
+        return summary(self.options).has_linear_scores
 
     @property
-    def logit_factors(self) -> tuple[float, float]:
-        """(scale, cap): a logit, in base 2, is `score * scale`, or with a softcap `tanh(score * scale) * cap`."""
-        scale, softcap = self.options.softmax_scale, self.options.softcap
-        return scale / softcap if softcap else scale * _LOG2_E, softcap * _LOG2_E
+    def mask(self) -> Mask:
+        return summary(self.options).mask
+
+    @property
+    def weighing(self) -> dict[str, Any]:
+        """What shapes the weights, as keywords of the reference."""
+        return {name: getattr(self.options if name in Options._fields else self, name) for name in WEIGHING}
 
     @property
     def is_masked(self) -> bool:
         """If not, RoPE over a cache puts every query at the first new position, as FA3 does."""
-        return self.options.window_size != (-1, -1) or self.options.attention_chunk > 0
+        return self.options.window_size != (-1, -1) or summary(self.options).has_mask
 
     @property
     def is_empty(self) -> bool:

@@ -25,8 +25,6 @@ class Kernel:
 
     def __init__(self, function: Any, *constants: Any, **options: Any) -> None:
         compat.pin_key(function)
-        if devices.INTERPRETED:
-            compat.speed_up_interpreter()
         # Triton fuses multiplies with adds unless told otherwise, but announces that it will stop.
         self.function, self.constants, self.options = function, constants, {"enable_fp_fusion": True, **options}
         self.specialised = compat.specialised(function) if compat.can_relaunch(function) else None

@@ -74,17 +74,6 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_sink(lse: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The share of the weight that a row's keys keep beside its sink, and its LSE then. Both LSEs are in base 2."""
-    sink = sink.to(tl.float32) * LOG2_E
-    top = tl.maximum(tl.maximum(lse, sink), -3.0e38)
-    own = tl.exp2(lse - top)
-    total = own + tl.exp2(sink - top)
-    divisor = tl.where(total == 0, 1.0, total)
-    return own / divisor, tl.where(total == 0, float("-inf"), top + tl.log2(divisor))
-
-
-@triton.jit
 def tanh(x: tl.tensor, hardware: tl.constexpr = False) -> tl.tensor:
     """With `hardware`, the GPU's own instruction, which is good to 11 bits."""
     if hardware:

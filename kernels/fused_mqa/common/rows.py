@@ -2,30 +2,15 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from fused_mqa.call.problem import Problem
-from fused_mqa.call.storage import contiguous
 from fused_mqa.common import sequences
 from fused_mqa.common.primitives import narrow
 from fused_mqa.common.sequences import Batch, Span
 
 SIZES = [*sequences.SIZES, "heads"]
-
-
-class Strided(NamedTuple):
-    """A tensor [entry, row, head, dim] as a kernel argument."""
-
-    data: tl.tensor
-    entry_step: tl.tensor
-    row_step: tl.tensor
-    head_step: tl.tensor
-    page_table: tl.tensor = None
-    """With it, the tensor's entries are pages, and a sequence's entry is a row of this table."""
-    table_step: tl.tensor = None
-    page_size: tl.constexpr = None
 
 
 class Rope(NamedTuple):
@@ -40,36 +25,11 @@ class Rope(NamedTuple):
 _NO_ROPE = Rope(None, None, tl.constexpr(0), tl.constexpr(False))
 
 
-def strided(x: torch.Tensor) -> Strided:
-    # Triton specialises on strides, so those that are never used get one value.
-    shape, steps = x.shape, x.stride()
-    return Strided(x, steps[0] * (shape[0] > 1), steps[1] * (shape[1] > 1), steps[2] * (shape[2] > 1))
-
-
-def stored(problem: Problem, k: torch.Tensor, v: torch.Tensor) -> tuple[Strided, Strided]:
-    """Keys and values that are laid out as the problem's, in pages or not."""
-    if problem.cache is None or (table := contiguous(problem.cache.page_table)) is None:
-        return strided(k), strided(v)
-    pages = table, table.stride(0), tl.constexpr(problem.page_size)
-    return Strided(*strided(k)[:4], *pages), Strided(*strided(v)[:4], *pages)
-
-
 def rope_of(problem: Problem) -> Rope:
     if problem.rotary is None:
         return _NO_ROPE
     cos, sin = problem.rotary.rotary_cos.contiguous(), problem.rotary.rotary_sin.contiguous()
     return Rope(cos, sin, tl.constexpr(cos.shape[1]), tl.constexpr(problem.options.rotary_interleaved))
-
-
-@triton.jit
-def starts(x: Strided, span: Span, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """A column of pointers to the rows of `token` and `head`."""
-    entry, row = span.entry.to(tl.int64), span.start + token
-    if x.page_table is not None:
-        size = tl.cast(x.page_size, tl.uint32)
-        page, row = row.to(tl.uint32) // size, row.to(tl.uint32) % size
-        entry = tl.load(x.page_table + entry * x.table_step + page, mask=token < span.length, other=0).to(tl.int64)
-    return (x.data + entry * x.entry_step + row.to(tl.int64) * x.row_step + head.to(tl.int64) * x.head_step)[:, None]
 
 
 @triton.jit
@@ -82,7 +42,7 @@ def load(
     head_dim: tl.constexpr,
     rope: Rope,
 ) -> tl.tensor:
-    """`width` columns from `first` of the `rows` from `starts`, with zeros outside the tensor."""
+    """`width` columns from `first` of the `rows` from `row_starts`, with zeros outside the tensor."""
     column = first + tl.arange(0, width)
     x = tl.load(rows + column[None, :], mask=exists[:, None] & (column < head_dim)[None, :], other=0.0)
     if rope.cos is not None:

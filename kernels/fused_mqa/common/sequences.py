@@ -1,8 +1,10 @@
-"""Device code that finds a sequence in its batch, and the keys that its queries see.
+"""Device code that finds a sequence in its batch.
 
 The Triton and the Gluon kernels share it. A slot is a piece of a sequence: a tile of queries or a block of keys.
 In a packed batch, sequence i owns the slots from `offsets[i] // size + i`, which is always enough for it and needs
 no prefix sum. Its last slot may be empty.
+
+An engine may pad its offsets with a lower number, such as 0 or -1. The sequences from there on are empty.
 """
 
 from typing import NamedTuple
@@ -29,15 +31,28 @@ class Tables(NamedTuple):
     k_entries: tl.tensor = None
     shortest: tl.tensor = None
     """An integer. A sequence with fewer queries is another kernel's, and here has none."""
+    last_entry: tl.tensor = None
+    """The highest that `k_entries` may be. It is `opaque`."""
 
 
 _NO_TABLES = Tables()
 
 
+def opaque(count: int) -> int:
+    """A count as a number that is never 1 or even, so that Triton compiles one kernel for all. See `revealed`."""
+    return ~(count << 1)
+
+
+def plain(number: int | None) -> int:
+    """What `opaque` was given, or 0 for None."""
+    return 0 if number is None else ~number >> 1
+
+
 def tables_of(problem: Problem, shortest: int | None = None) -> Tables:
     if cache := problem.cache:
         places = cache.cache_leftpad, cache.cache_seqlens, cache.cache_batch_idx
-        return Tables._make((*map(contiguous, (*(problem.packing or Packing()), *places)), shortest))
+        last_entry = None if cache.cache_batch_idx is None else opaque(problem.cache_rows - 1)
+        return Tables._make((*map(contiguous, (*(problem.packing or Packing()), *places)), shortest, last_entry))
     return _NO_TABLES if problem.packing is None else Tables(*map(contiguous, problem.packing))
 
 
@@ -56,13 +71,15 @@ class Span(NamedTuple):
     length: tl.tensor
 
 
-class Blocks(NamedTuple):
-    """Some queries see key blocks first to stop - 1, and all of them see every key of whole_first to whole_stop - 1."""
+@triton.jit
+def revealed(x: tl.tensor) -> tl.tensor:
+    return (-1 - x) >> 1
 
-    first: tl.tensor
-    stop: tl.tensor
-    whole_first: tl.tensor
-    whole_stop: tl.tensor
+
+@triton.jit
+def held_to(index: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """`last` for an index that is negative or past it."""
+    return tl.minimum(index.to(tl.uint32), last.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
@@ -108,14 +125,30 @@ def keys(batch: Batch, sequence: tl.tensor) -> Span:
     if batch.tables.k_ends is not None:
         end = tl.load(batch.tables.k_ends + sequence)
     if batch.tables.k_entries is not None:
-        entry = tl.load(batch.tables.k_entries + sequence)
+        entry = held_to(tl.load(batch.tables.k_entries + sequence), revealed(batch.tables.last_entry))
     return _used(_clamped(entry, start, end, batch.k_rows), batch.tables.used_k, sequence)
 
 
 @triton.jit
-def all_rows(offsets: tl.tensor, count: tl.tensor, rows: tl.tensor) -> Span:
-    """From the first packed sequence's start to the last one's end."""
-    return _clamped(count * 0, tl.load(offsets), tl.load(offsets + count), rows)
+def all_rows(offsets: tl.tensor, count: tl.tensor, rows: tl.tensor, lanes: tl.tensor) -> Span:
+    """From the first packed sequence's start to the highest offset. `lanes` counts from 0, in the caller's layout."""
+    end = tl.load(offsets + count)
+    if end < rows:
+        for first in range(0, count, lanes.shape[0]):
+            end = tl.maximum(end, tl.max(tl.load(offsets + first + lanes, first + lanes < count, other=0), 0))
+    return _clamped(count * 0, tl.load(offsets), end, rows)
+
+
+@triton.jit
+def unpadded(offsets: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The number of sequences before the offsets fall, and at least 1."""
+    if offsets is not None:
+        end, index = tl.load(offsets + count), count
+        while (end < rows) & (index > 1):
+            start = tl.load(offsets + index - 1)
+            count = tl.where(start > end, index - 1, count)
+            index, end = tl.where(start < end, 0, index - 1), start
+    return count
 
 
 @triton.jit
@@ -131,6 +164,11 @@ def first_slot(
 
 
 @triton.jit
+def count_slots(offsets: tl.tensor, rows: tl.tensor, count: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    return first_slot(offsets, rows, unpadded(offsets, count, rows), size)
+
+
+@triton.jit
 def owner(
     offsets: tl.tensor,
     rows: tl.tensor,
@@ -143,7 +181,7 @@ def owner(
     if offsets is None:
         low = slot // ((rows * per_token + size - 1) // size)
     else:
-        low, high = slot * 0, count
+        low, high = slot * 0, unpadded(offsets, count, rows)
         while high - low > 1:
             middle = (low + high) >> 1
             if first_slot(offsets, rows, middle, size, per_token) <= slot:
@@ -151,59 +189,3 @@ def owner(
             else:
                 high = middle
     return low
-
-
-@triton.jit
-def chunk_start(position: tl.tensor, chunk: tl.constexpr) -> tl.tensor:
-    return tl.maximum(position, 0) // chunk * chunk
-
-
-@triton.jit
-def lowest_key(diagonal: tl.tensor, left: tl.tensor, chunk: tl.constexpr) -> tl.tensor:
-    """The first key that the query at position `diagonal` may see. `chunk` is the `attention_chunk`."""
-    key = diagonal - left
-    if chunk:
-        key = tl.maximum(key, chunk_start(diagonal, chunk))
-    return key
-
-
-@triton.jit
-def highest_key(diagonal: tl.tensor, right: tl.tensor, chunk: tl.constexpr) -> tl.tensor:
-    """The last one. A query before the first key lies in a chunk that has none."""
-    key = diagonal + right
-    if chunk:
-        key = tl.minimum(key, chunk_start(diagonal, chunk) + chunk * (diagonal >= 0).to(tl.int32) - 1)
-    return key
-
-
-@triton.jit
-def _reached(
-    low: tl.tensor, high: tl.tensor, origin: tl.tensor, length: tl.tensor, left: tl.tensor, right: tl.tensor,
-    chunk: tl.constexpr, size: tl.constexpr,
-) -> Blocks:  # fmt: skip
-    """Of `length` positions from `origin`, the blocks within reach of positions `low` to `high`."""
-    end = min(max(highest_key(high, right, chunk) + 1 - origin, 0), length)
-    whole_end = min(max(highest_key(low, right, chunk) + 1 - origin, 0), length)
-    stop = (end + size - 1) // size
-    first = min(max(lowest_key(low, left, chunk) - origin, 0) // size, stop)
-    whole_first = min((max(lowest_key(high, left, chunk) - origin, 0) + size - 1) // size, stop)
-    return Blocks(first, stop, whole_first, max(whole_end // size, whole_first))
-
-
-@triton.jit
-def visible_blocks(
-    first_token: tl.tensor, last_token: tl.tensor, q_len: tl.tensor, k_len: tl.tensor, left: tl.tensor,
-    right: tl.tensor, chunk: tl.constexpr, size: tl.constexpr,
-) -> Blocks:  # fmt: skip
-    """The last query's diagonal is the last key."""
-    return _reached(first_token + k_len - q_len, last_token + k_len - q_len, 0, k_len, left, right, chunk, size)
-
-
-@triton.jit
-def watching_blocks(
-    first_key: tl.tensor, keys: tl.constexpr, q_len: tl.tensor, k_len: tl.tensor, left: tl.tensor, right: tl.tensor,
-    chunk: tl.constexpr, size: tl.constexpr,
-) -> Blocks:  # fmt: skip
-    """The blocks of queries that see `keys` keys from `first_key`. None sees them all if the sequence ends first."""
-    seen = _reached(first_key, min(first_key + keys, k_len) - 1, k_len - q_len, q_len, right, left, chunk, size)
-    return Blocks(seen.first, seen.stop, seen.whole_first, seen.whole_stop * (first_key + keys <= k_len))

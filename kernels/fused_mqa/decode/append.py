@@ -3,19 +3,20 @@
 import triton
 import triton.language as tl
 
-from fused_mqa.common.addressing import (
+from fused_mqa.common.primitives import dot, narrow
+from fused_mqa.common.rows import Rope, apply_rope
+from fused_mqa.common.tensors import (
     Cache,
     Descale,
     View,
     cache_row,
     element_pointers,
     find_blocks,
+    is_writable,
     load_descale,
     row_offsets,
     token_offsets,
 )
-from fused_mqa.common.primitives import dot, narrow
-from fused_mqa.common.rows import Rope, apply_rope
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import Lengths, Rotations, Sizes
 from fused_mqa.formats.cache import SCALE_UNIT, token_scale
@@ -61,6 +62,8 @@ def append_kernel(
                 values = _load_rotated(v, row_offsets(v, b, tokens, heads), None, live, rotations, spec)
             positions = start + tokens
             places = find_blocks(cache, cache_row(cache, b), positions, start + count)
+            live = is_writable(cache, b, places, live)
+            inside, in_value = inside & live[:, None], in_value & live[:, None]
             DTYPE: tl.constexpr = cache.k.data.dtype.element_ty
             if cache.scales is not None:
                 keys -= centres
@@ -94,7 +97,7 @@ def append_kernel(
             live = tokens < q_len
             positions = origin + tokens * spec.queries_advance
             offsets = row_offsets(q, b, tokens, heads)
-            if spec.turns_q:
+            if spec.hadamard_q:
                 queries = _load_rotated(q, offsets, positions, live, rotations, spec)
             else:
                 queries = _load_with_rope(q, offsets, positions, live, 0, spec.block_d, rotations, spec)
@@ -150,7 +153,13 @@ def _load_with_rope(
         starts = x.data + offsets[:, None]
         PAIRS: tl.constexpr = spec.rotary_dim // 2
         rows = apply_rope(
-            rows, starts, x.dim, live, positions, FIRST, Rope(rotations.cos, rotations.sin, PAIRS, spec.interleaved)
+            rows,
+            starts,
+            x.stride_dim,
+            live,
+            positions,
+            FIRST,
+            Rope(rotations.cos, rotations.sin, PAIRS, spec.interleaved),
         )
     return rows
 

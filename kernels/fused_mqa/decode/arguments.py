@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from fused_mqa.call.features import Mask
 from fused_mqa.call.storage import CacheFormat
 
 # The running maximum before any key is seen. It is finite, so that a masked score minus it is -inf and not NaN.
@@ -28,21 +29,20 @@ class DecodeSpec:
     block_q: int
     block_k: int
     block_d: int
-    tall: bool  # whether those rows need more than one tile
+    multi_m_block: bool  # whether those rows need more than one tile
     row_mask: bool  # whether the query tokens see different keys
     starts_late: bool  # whether a window or padding can hide the cache's first tokens
-    softcap: bool
     pairs: bool  # whether FP8 keys and values are loaded two at a time
     split: bool  # whether a sequence's keys may be shared among workers
     batch_block: int  # the persistent schedule holds this many lengths in registers; 0 for the fixed schedule
-    chunk: int  # the `attention_chunk`
-    leaves_long: bool  # whether a sequence of more than `Sizes.q_len` queries is another kernel's
+    mask: Mask
+    skip_long_queries: bool  # whether a sequence of more than `Sizes.q_len` queries is another kernel's
     follows: str  # the kernel just before, if it is the call's own `append` or `prefill`
     format: CacheFormat | None
     gain: float  # of the rotation that is taken off the output
     sums_late: bool  # summing along the keys may cross warps; under 16 bits that waits until the loop is over
     stages: int  # the tiles in shared memory
-    turns_q: bool  # whether q has yet to get the keys' rotation
+    hadamard_q: bool  # whether q has yet to get the keys' rotation
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class CombineSpec:
     v_dim: int
     block_k: int
     batch_block: int
-    chunk: int
-    leaves_long: bool
+    mask: Mask
+    skip_long_queries: bool
     rows: int  # a program merges `dims` values of each of `rows` rows, `parts` partial results at a time
     parts: int
     dims: int
@@ -76,7 +76,7 @@ class AppendSpec:
     rotary_dim: int
     interleaved: bool
     queries_advance: bool  # see Problem.is_masked
-    turns_q: bool  # whether q gets the keys' Hadamard rotation
+    hadamard_q: bool  # whether q gets the keys' Hadamard rotation
     format: CacheFormat | None
 
 
@@ -99,9 +99,7 @@ class Factors(NamedTuple):
     v_descale: Any
     centre: Any  # [kv_heads, head_dim]: what a `KVCache` has taken off its keys
     hadamard: Any  # the rotation that its values have had
-    sinks: Any
-    scale: Any
-    softcap: Any
+    scores: Any
 
 
 class Walk(NamedTuple):

@@ -13,8 +13,10 @@ read has steps of 0, whose logarithm masks it.
 import triton
 import triton.language as tl
 
-from fused_mqa.common.addressing import Cache, View, element_pointers, find_blocks, token_offsets, within
-from fused_mqa.common.primitives import LOG2_E, dot, log2, narrow, reciprocal, tanh
+from fused_mqa.common.mask import hide
+from fused_mqa.common.primitives import dot, log2, narrow, reciprocal
+from fused_mqa.common.scores import logits, shifted_lse
+from fused_mqa.common.tensors import Cache, View, element_pointers, find_blocks, token_offsets, within
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Factors, Sizes, Walk
 from fused_mqa.formats.integer import words
@@ -36,7 +38,7 @@ def attend(
     row, kv_head, first_tile, end_tile, stride, extent = walk
     first, end, live = extent.first, extent.end, tokens < extent.queries.length
     row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
-    scale = factors.scale / factors.softcap if spec.softcap else factors.scale * LOG2_E
+    scale = factors.scores.scale
 
     queries, q_unit, q_sum, shift = _load_queries(q, q_rows, live, scale, factors.centre, kv_head, spec)
     q_middle, q_unit = tl.broadcast_to(q_sum * (-K.middle * UNIT), ROWS, KEYS), q_unit * (1 / UNIT)
@@ -59,13 +61,9 @@ def attend(
         scores = q_middle
         for part in tl.static_range(K_PARTS):
             scores = dot(queries[part], tl.trans(words.operand(k, part, K)), scores)
-        scores = scores * k_step * q_unit
-        if spec.softcap:
-            scores = tanh(scores + shift[:, None]) * (factors.softcap * LOG2_E)
-        scores += log2(v_step)
+        scores = logits(scores * k_step * q_unit, factors.scores, shift[:, None]) + log2(v_step)
         if spec.row_mask:
-            visible = (keys[None, :] >= row_first[:, None]) & (keys[None, :] <= row_last[:, None])
-            scores = tl.where(visible, scores, float("-inf"))
+            scores = hide(scores, keys[None, :], row_first[:, None], row_last[:, None])
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
@@ -83,9 +81,9 @@ def attend(
     total = tl.sum(totals, 1)
     divisor = tl.where(total == 0, 1, total)
     lse = tl.where(total == 0, float("-inf"), top + tl.log2(divisor))
-    if factors.centre is not None and not spec.softcap:
-        lse += shift
-    return _turned_back(outs, 1 / (divisor * UNIT), factors.hadamard, spec), lse
+    if factors.centre is not None:
+        lse = shifted_lse(lse, factors.scores, shift)
+    return _undo_hadamard(outs, 1 / (divisor * UNIT), factors.hadamard, spec), lse
 
 
 @triton.jit
@@ -93,10 +91,7 @@ def _load_queries(
     q: View, q_rows: tl.tensor, live: tl.tensor, scale: tl.tensor, centre: tl.tensor, kv_head: tl.tensor,
     spec: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The scaled queries as an operand for each part of K; and each row's unit, its sum, and its score of `centre`.
-
-    The centre lowers all of a row's scores alike, which a softcap, a sink and the LSE notice.
-    """
+    """The scaled queries as an operand for each part of K; and each row's unit, its sum, and its score of `centre`."""
     K: tl.constexpr = spec.format.keys
     PARTS: tl.constexpr = K.parts
     WORDS: tl.constexpr = spec.head_dim // PARTS
@@ -131,7 +126,7 @@ def _load_words(
 
 
 @triton.jit
-def _turned_back(parts: tl.tuple, factor: tl.tensor, hadamard: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def _undo_hadamard(parts: tl.tuple, factor: tl.tensor, hadamard: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The rows whose rotated parts these are, times `factor`. That is linear, so a partial result can have it done."""
     V: tl.constexpr = spec.format.values
     V_PARTS: tl.constexpr = V.parts

@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
-from fused_mqa.common.addressing import (
+from fused_mqa.common.mask import hide
+from fused_mqa.common.primitives import dot, narrow
+from fused_mqa.common.scores import Scores, logits, shifted_lse
+from fused_mqa.common.tensors import (
     Cache,
     Descale,
     View,
@@ -14,7 +17,6 @@ from fused_mqa.common.addressing import (
     token_offsets,
     within,
 )
-from fused_mqa.common.primitives import LOG2_E, dot, narrow, tanh
 from fused_mqa.decode import integer_loop, pieces, scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes
 from fused_mqa.decode.pieces import RowTile, Share
@@ -27,12 +29,12 @@ from fused_mqa.sm90 import pdl
 @triton.jit(do_not_specialize=Sizes._fields)
 def attend_kernel(
     q: View, cache: Cache, lengths: Lengths, q_descale: Descale, k_descale: Descale, v_descale: Descale,
-    centre: tl.tensor, hadamard: tl.tensor, sinks: tl.tensor, results: Destinations, scale: tl.tensor,
-    softcap: tl.tensor, batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor, cached: tl.tensor,
+    centre: tl.tensor, hadamard: tl.tensor, scores: Scores, results: Destinations,
+    batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor, cached: tl.tensor,
     new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
-    factors = Factors(q_descale, k_descale, v_descale, centre, hadamard, sinks, scale, softcap)
+    factors = Factors(q_descale, k_descale, v_descale, centre, hadamard, scores)
     sequences, dims = tl.arange(0, spec.batch_block or 1), tl.arange(0, spec.block_d)
     pieces.attend_to_all(_attend_piece, q, cache, factors, results, lengths, sizes, sequences, dims, spec)
 
@@ -55,15 +57,13 @@ def _attend_piece(
         out, lse = integer_loop.attend(q, q_rows, tokens, cache, factors, sizes, walk, spec)
         out = words.saturated(out, results.out.dtype.element_ty)
     else:
-        scale, softcap = factors.scale, factors.softcap
         FP8: tl.constexpr = cache.k.data.dtype.element_ty.is_fp8()
         in_head = within(dims, spec.head_dim)[None, :]
         pointers = element_pointers(q, row_offsets(q, span.entry, span.start + tokens, heads), dims)
         queries = tl.load(pointers, live[:, None] & in_head, other=0.0)
-        scale = scale * load_descale(factors.q_descale, b, kv_head) * load_descale(factors.k_descale, b, kv_head)
+        descale = load_descale(factors.q_descale, b, kv_head) * load_descale(factors.k_descale, b, kv_head)
         UNIT: tl.constexpr = 1.0 if cache.scales is None else SCALE_UNIT
-        scale = scale * UNIT / softcap if spec.softcap else scale * UNIT * LOG2_E
-        # The centre lowers all of a row's scores alike, which a softcap, a sink and the LSE notice.
+        scale = factors.scores.scale * descale * UNIT
         if factors.centre is not None:
             centre = tl.load(factors.centre + kv_head * spec.head_dim + dims[None, :], in_head, other=0.0)
             shift = tl.sum(queries.to(tl.float32) * centre, 1) * (scale * (1 / UNIT))
@@ -103,15 +103,11 @@ def _attend_piece(
                 at = token_offsets(cache, cache.scales, blocks, keys, kv_head)
                 scales = tl.load(cache.scales.data + at, present, other=0)[None, :]
                 scores *= (scales << 16).to(tl.float32, bitcast=True)
-            if spec.softcap:
-                if factors.centre is not None:
-                    scores += shift[:, None]
-                scores = tanh(scores) * (softcap * LOG2_E)
+            scores = logits(scores, factors.scores, None if factors.centre is None else shift[:, None])
             if spec.row_mask:
-                visible = (keys[None, :] >= row_first[:, None]) & (keys[None, :] <= row_last[:, None])
+                scores = hide(scores, keys[None, :], row_first[:, None], row_last[:, None])
             else:
-                visible = present[None, :]
-            scores = tl.where(visible, scores, float("-inf"))
+                scores = tl.where(present[None, :], scores, float("-inf"))
 
             new_top = tl.maximum(top, tl.max(scores, 1))
             decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
@@ -130,8 +126,8 @@ def _attend_piece(
         total = tl.sum(totals, 1)
         out *= (load_descale(factors.v_descale, b, kv_head) * UNIT / tl.where(total == 0, 1, total))[:, None]
         lse = tl.where(total == 0, float("-inf"), top + tl.log2(tl.where(total == 0, 1, total)))
-        if factors.centre is not None and not spec.softcap:
-            lse += shift
+        if factors.centre is not None:
+            lse = shifted_lse(lse, factors.scores, shift)
     pieces.store(out, lse, factors, results, sizes, span, share, tokens, heads, dims, spec)
 
 

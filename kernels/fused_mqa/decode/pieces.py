@@ -11,10 +11,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fused_mqa.common import unowned
-from fused_mqa.common.addressing import Cache, View, cache_row
-from fused_mqa.common.primitives import LN_2, add_sink, narrow
-from fused_mqa.common.sequences import Span, highest_key, lowest_key
+from fused_mqa.common import padding_rows
+from fused_mqa.common.mask import highest_key, lowest_key
+from fused_mqa.common.primitives import LN_2, narrow
+from fused_mqa.common.scores import with_sink
+from fused_mqa.common.sequences import Span
+from fused_mqa.common.tensors import Cache, View, cache_row
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import Destinations, Factors, Lengths, Sizes, Walk
 from fused_mqa.decode.scheduler import Extent
@@ -47,7 +49,7 @@ def attend_to_all(
     HEAD_BLOCKS: tl.constexpr = spec.heads // spec.pack
     first_head, worker = tl.program_id(0) % HEAD_BLOCKS * spec.pack, tl.program_id(0) // HEAD_BLOCKS
     first_row = 0
-    if spec.tall:
+    if spec.multi_m_block:
         row_blocks = tl.cdiv(sizes.q_len * spec.pack, spec.block_q)
         first_row, worker = worker % row_blocks * spec.block_q, worker // row_blocks
     row_tile = RowTile(first_head, first_row)
@@ -76,8 +78,8 @@ def attend_to_all(
             _attend_share(attend, q, cache, factors, results, lengths, sizes, row_tile, b, extent, share, spec)
 
     if lengths.cu_q is not None:
-        out_rows = unowned.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
-        unowned.clear(out_rows, results.lse, lengths.cu_q, sizes.batch, sizes.q_rows, spec.heads, dims)
+        out_rows = padding_rows.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
+        padding_rows.clear(out_rows, results.lse, lengths.cu_q, sizes.batch, sizes.q_rows, spec.heads, dims)
     if tl.program_id(0) == 0:  # the next kernel waits for this one alone
         pdl.await_previous_kernel(spec.hopper and spec.follows == "prefill")
 
@@ -89,7 +91,7 @@ def _attend_share(
 ) -> None:  # fmt: skip
     if lengths.cu_q is None and lengths.used_q is None:
         attend(q, cache, factors, results, sizes, row_tile, b, extent, share, spec)
-    elif spec.leaves_long:
+    elif spec.skip_long_queries:
         if share.skip < share.stop:
             attend(q, cache, factors, results, sizes, row_tile, b, extent, share, spec)
     else:  # one round, unless the sequence has more queries than the host expected
@@ -111,11 +113,11 @@ def walk_of(
     stride = share.stride
     kv_head, row = first_head // (spec.heads // spec.kv_heads), cache_row(cache, b)
     first_tile, end_tile = first // spec.block_k + share.skip, first // spec.block_k + share.stop
-    if spec.tall and spec.row_mask:  # skip the tiles that none of this row tile's rows sees
-        earliest = origin + lowest_key(diagonal + first_row // spec.pack, sizes.left, spec.chunk)
+    if spec.multi_m_block and spec.row_mask:  # skip the tiles that none of this row tile's rows sees
+        earliest = origin + lowest_key(diagonal + first_row // spec.pack, sizes.left, spec.mask)
         latest = diagonal + tl.minimum((first_row + spec.block_q - 1) // spec.pack, span.length)
         first_tile += tl.cdiv(tl.maximum(earliest // spec.block_k - first_tile, 0), stride) * stride
-        end_tile = tl.minimum(end_tile, (origin + highest_key(latest, sizes.right, spec.chunk)) // spec.block_k + 1)
+        end_tile = tl.minimum(end_tile, (origin + highest_key(latest, sizes.right, spec.mask)) // spec.block_k + 1)
     return Walk(row, kv_head, first_tile, end_tile, stride, extent)
 
 
@@ -133,9 +135,8 @@ def store(
 ) -> None:  # fmt: skip
     """`lse` is in base 2."""
     live = tokens < span.length
-    if factors.sinks is not None:  # they count once, with the sequence's first tile
-        kept, lse = add_sink(lse, tl.load(factors.sinks + heads, live & (share.skip == 0), other=float("-inf")))
-        out *= kept[:, None]
+    # A sink counts once, with the sequence's first tile.
+    out, lse = with_sink(out, lse, factors.scores, heads, live & (share.skip == 0))
 
     inside = live[:, None] if spec.v_dim == spec.block_d else live[:, None] & (dims < spec.v_dim)[None, :]
     index, entry = tokens * spec.heads + heads, span.entry.to(tl.int64)

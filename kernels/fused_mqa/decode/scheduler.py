@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from fused_mqa.common import sequences
+from fused_mqa.common.mask import highest_key, lowest_key
 from fused_mqa.common.sequences import Span
 from fused_mqa.decode.arguments import Lengths, Sizes
 
@@ -60,7 +61,7 @@ def extent_of(lengths: Lengths, sizes: Sizes, b: tl.tensor, spec: tl.constexpr) 
     if lengths.leftpad is not None:
         origin = tl.minimum(tl.maximum(tl.load(lengths.leftpad + b), 0), end)
     diagonal = end - origin - queries.length
-    first = origin + tl.maximum(sequences.lowest_key(diagonal, sizes.left, spec.chunk), 0)
+    first = origin + tl.maximum(lowest_key(diagonal, sizes.left, spec.mask), 0)
     return Extent(queries, first, end, origin, diagonal)
 
 
@@ -68,8 +69,8 @@ def extent_of(lengths: Lengths, sizes: Sizes, b: tl.tensor, spec: tl.constexpr) 
 def part_of(whole: Extent, done: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> Extent:
     """Of the `sizes.q_len` queries that follow the first `done`."""
     count, diagonal = tl.minimum(whole.queries.length - done, sizes.q_len), whole.diagonal + done
-    first = whole.origin + tl.maximum(sequences.lowest_key(diagonal, sizes.left, spec.chunk), 0)
-    end = whole.origin + tl.maximum(sequences.highest_key(diagonal + count - 1, sizes.right, spec.chunk) + 1, 0)
+    first = whole.origin + tl.maximum(lowest_key(diagonal, sizes.left, spec.mask), 0)
+    end = whole.origin + tl.maximum(highest_key(diagonal + count - 1, sizes.right, spec.mask) + 1, 0)
     queries = Span(whole.queries.entry, whole.queries.start + done, count)
     return Extent(queries, first, tl.minimum(end, whole.end), whole.origin, diagonal)
 
@@ -78,8 +79,8 @@ def part_of(whole: Extent, done: tl.tensor, sizes: Sizes, spec: tl.constexpr) ->
 def visible_slots(extent: Extent, tokens: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> tuple:
     """The first and the last slot that each of these query tokens sees."""
     _, first, end, origin, diagonal = extent
-    first = tl.maximum(origin + sequences.lowest_key(diagonal + tokens, sizes.left, spec.chunk), first)
-    return first, tl.minimum(origin + sequences.highest_key(diagonal + tokens, sizes.right, spec.chunk), end - 1)
+    first = tl.maximum(origin + lowest_key(diagonal + tokens, sizes.left, spec.mask), first)
+    return first, tl.minimum(origin + highest_key(diagonal + tokens, sizes.right, spec.mask), end - 1)
 
 
 @triton.jit
@@ -97,7 +98,7 @@ def shared_tiles(extent: Extent, lengths: Lengths, sizes: Sizes, spec: tl.conste
     """
     tiles = count_tiles(extent, spec)
     if lengths.cu_q is not None or lengths.used_q is not None:
-        tiles = tl.where(extent.queries.length > sizes.q_len, 0 if spec.leaves_long else 1, tiles)
+        tiles = tl.where(extent.queries.length > sizes.q_len, 0 if spec.skip_long_queries else 1, tiles)
         tiles = tl.where(extent.queries.length == 0, 0, tiles)
     return tiles
 

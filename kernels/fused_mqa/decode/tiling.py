@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class DecodeShape(NamedTuple):
     element_size: int  # of the cache; 1 for any integer codes
     paged: bool
     format: CacheFormat | None = None
-    keys_are_rows: bool = False  # whether the kernel of `decode.hopper` runs
+    swap_ab: bool = False  # whether the kernel of `decode.hopper` runs
 
 
 class Tiling(NamedTuple):
@@ -64,6 +65,15 @@ class Tiling(NamedTuple):
         )
 
 
+class DecodeTiling(NamedTuple):
+    shape: DecodeShape
+    tiling: Tiling
+
+    @property
+    def launch_key(self) -> Hashable:
+        return self.shape.q_len, self.tiling
+
+
 class _Tile(NamedTuple):
     block_q: int
     block_k: int
@@ -81,17 +91,15 @@ def visible_keys(problem: Problem, q_len: int) -> int:
     return min(capacity, reach + q_len)
 
 
-def configure(
-    problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool, q_len: int
-) -> tuple[DecodeShape, Tiling]:
+def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool, q_len: int) -> DecodeTiling:
     """Fills in what `wanted` leaves open, for sequences of up to `q_len` queries."""
     assert problem.cache
-    (_, _, heads, head_dim), k, options, step = problem.q.shape, problem.k, problem.options, _TILE_SIZES[0]
-    keys, paged = cdiv(visible_keys(problem, q_len), step) * step, problem.cache.page_table is not None
+    (_, _, heads, head_dim), k, options, unit = problem.q.shape, problem.k, problem.options, _TILE_SIZES[0]
+    keys, paged = cdiv(visible_keys(problem, q_len), unit) * unit, problem.cache.page_table is not None
     size, codes = 1 if problem.format else k.itemsize, problem.format
-    keys_are_rows = hopper and codes is not None and head_dim == DIM.value and problem.page_size % 8 == 0
-    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, codes, keys_are_rows)
-    return shape, _choose(shape, wanted, options.num_splits, options.sm_margin, gpu)
+    swap_ab = hopper and codes is not None and head_dim == DIM.value and problem.page_size % 8 == 0
+    shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, codes, swap_ab)
+    return DecodeTiling(shape, _choose(shape, wanted, options.num_splits, options.sm_margin, gpu))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -104,7 +112,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     pack = shape.heads // shape.kv_heads if pack_gqa else 1
     rows = shape.q_len * pack
     load = shape.batch * shape.heads // pack * cdiv(shape.keys, 128) / sms  # tiles of 128 keys for each SM
-    tile = (_tile_of_key_rows if shape.keys_are_rows else _tile_of_query_rows)(shape, config, rows, load, limits)
+    tile = (_tile_of_key_rows if shape.swap_ab else _tile_of_query_rows)(shape, config, rows, load, limits)
     block_q, block_k, block_d, prefetch, warps, shared, is_small = tile
     if shared > limits.shared_bytes:
         raise UnsupportedError(
@@ -119,7 +127,7 @@ def _choose(shape: DecodeShape, wanted: KernelConfig | None, num_splits: int, sm
     if warps < 4:  # as many warps on an SM as otherwise
         per_sm = max(1, min(per_sm * 4 // warps, limits.shared_bytes // shared))
     # Programs that share an SM leave registers for the combine kernel, which does its arithmetic while they run.
-    is_crowded = shape.keys_are_rows or (shape.format is not None and block_q * block_d > 32 * 128)
+    is_crowded = shape.swap_ab or (shape.format is not None and block_q * block_d > 32 * 128)
     registers = 208 if per_sm > 1 and not is_crowded else 255
     resident, persistent = per_sm * sms, config.persistent
     if persistent is None:  # balancing by length takes a microsecond, which a few short sequences do not win back

@@ -84,8 +84,7 @@ def run(problem: Problem) -> Results:
 
 def inputs_of(problem: Problem) -> list[Tensor]:
     """The tensors that the results could be differentiated in."""
-    groups = *(problem.new or ()), *(problem.rotary or ()), *(problem.descales or ())
-    tensors = problem.q, problem.k, problem.v, problem.sinks, problem.qv, *groups
+    tensors = problem.q, problem.k, problem.v, *problem.tensors.values()
     return [x for x in tensors if x is not None and x.is_floating_point()]
 
 

@@ -9,36 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_mqa.call.features import OPTIONS, TENSORS, tensors_of
 from fused_mqa.call.problem import Bounds, Gradients, Options, Problem, Results, Upstream
 from fused_mqa.call.storage import Cached, Descales, NewTokens, Packing, Rotary, group_of
 from fused_mqa.config import decode_config, encode_config
 from fused_mqa.dispatch import plan_cache
 
 
-def _optional(*names: str) -> str:
-    return ", ".join(f"Tensor? {name}" for name in names)
+def _parameters(call: str) -> str:
+    tensors = [f"Tensor? {name}" for name, row in TENSORS.items() if call in row.calls]
+    options = [f"{row.schema} {name}" for name, row in OPTIONS.items() if call in row.calls and row.schema]
+    return ", ".join([*tensors, *options, "SymInt? max_seqlen_q"])
 
 
-_SHARED = (
-    f"{_optional('rotary_cos', 'rotary_sin', 'sinks')}, float softmax_scale, SymInt[] window_size, float softcap, "
-    "int attention_chunk, bool rotary_interleaved, int[] config"
-)
-_PREFILL = (
-    f"Tensor q, Tensor k, Tensor v, {_SHARED}, {_optional(*Packing._fields)}, SymInt? max_seqlen_q, "
-    "SymInt? max_seqlen_k, bool deterministic"
-)
-_FORWARD = f"{_optional(*Descales._fields)}, bool fp8, bool return_softmax_lse"
-_DECODE = (
-    f"{_SHARED}, {_FORWARD}, {_optional('k', 'v', 'qv', 'rotary_seqlens', 'cu_seqlens_q', *Cached._fields)}, "
-    "SymInt? max_seqlen_q, SymInt? host_length, int num_splits, bool? pack_gqa, int sm_margin"
-)
+_PREFILL = f"Tensor q, Tensor k, Tensor v, {_parameters('prefill')}, SymInt? max_seqlen_k"
+_DECODE = f"{_parameters('decode')}, SymInt? host_length"
 _PARAMETERS = {
-    "attention": f"{_PREFILL}, {_FORWARD}, int seed, int iterations, bool qk_int8",
+    "attention": _PREFILL,
     "attention_backward": f"{_PREFILL}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse",
     "decode": f"Tensor q, Tensor k_cache, Tensor v_cache, {_DECODE}",
     # Only a call that appends is declared to write the cache, which may otherwise be any view.
     "append_decode": f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_DECODE}",
 }
+_LOOSE = tensors_of(None)
 NAMES = {op: [x.split()[1] for x in text.split(", ")] for op, text in _PARAMETERS.items()}
 # In dense prefill, these have an entry for each sequence.
 _BATCHED = {"q", "k", "v", "seqused_q", "seqused_k", *Descales._fields, *Upstream._fields}
@@ -59,11 +52,12 @@ def delivered(problem: Problem, out: Tensor, lse: Tensor) -> Results:
 
 def arguments(name: str, problem: Problem, keeps_lse: bool = False) -> list[Any]:
     """With `keeps_lse` the operator returns the LSE even if the problem does not ask for it."""
-    flat: Flat = {"q": problem.q, "sinks": problem.sinks, "qv": problem.qv, "host_length": problem.host_length}
-    for group in (problem.options, problem.bounds, problem.packing, problem.cache, problem.new, problem.rotary):
+    flat: Flat = {"q": problem.q, "host_length": problem.host_length}
+    flat.update({name: getattr(problem, name) for name in _LOOSE})
+    tensors = problem.packing, problem.cache, problem.new, problem.rotary, problem.descales
+    for group in (problem.options, problem.bounds, *tensors):
         if group is not None:
             flat.update(zip(group._fields, group, strict=True))
-    flat.update(zip(Descales._fields, problem.descales or Descales(), strict=True))
     flat.update(
         zip(("k", "v") if problem.cache is None else ("k_cache", "v_cache"), (problem.k, problem.v), strict=True)
     )
@@ -84,11 +78,11 @@ def problem_of(name: str, values: Any) -> Problem:
         descales=group_of(Descales, flat),
         packing=group_of(Packing, flat),
         bounds=Bounds(flat["max_seqlen_q"], flat.get("max_seqlen_k")),
-        sinks=flat["sinks"],
+        **{name: flat[name] for name in _LOOSE if name in flat},
     )
     if is_cached:
         problem.cache, problem.new = group_of(Cached, flat) or Cached(), group_of(NewTokens, flat)
-        problem.host_length, problem.qv = flat["host_length"], flat["qv"]
+        problem.host_length = flat["host_length"]
     elif name == "attention_backward":
         problem.upstream = group_of(Upstream, flat)
         if torch.are_deterministic_algorithms_enabled():

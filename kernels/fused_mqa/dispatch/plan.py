@@ -1,148 +1,162 @@
-"""Which kernels run a checked problem, and with what settings."""
+"""A plan is a list of stages, which all write into one output.
+
+| Stage    | Launches                                                                     |
+|----------|------------------------------------------------------------------------------|
+| append   | New keys and values into the cache, and RoPE on q                            |
+| copy     | Operands into the form that a kernel reads: aligned, rotated, or in 8 bits   |
+| schedule | The list of a step's tiles, from lengths on the device                       |
+| attend   | One attention kernel                                                         |
+| combine  | The partial results of split keys                                            |
+| advance  | A `KVCache`'s lengths                                                        |
+"""
 
 import functools
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from fused_mqa.backward import launch as backward
-from fused_mqa.call.checks import MAX_HEAD_DIM
-from fused_mqa.call.problem import Problem
-from fused_mqa.call.storage import E4M3
-from fused_mqa.common import devices
-from fused_mqa.config import KernelConfig, Plan, UnsupportedError
-from fused_mqa.decode.launch import Step
-from fused_mqa.dispatch import routes, tuning
-from fused_mqa.dispatch.chunks import Chunks
-from fused_mqa.dispatch.routes import Route
-from fused_mqa.fallback import pytorch
-from fused_mqa.latent.launch import Latent
+import torch
+
+from fused_mqa.call.problem import Problem, Results
+from fused_mqa.call.storage import E4M3, Packing, aligned, is_aligned
+from fused_mqa.common import padding_rows
+from fused_mqa.common.launcher import kind_of
+from fused_mqa.common.stages import Stage, Work
+from fused_mqa.decode import launch as decode
+from fused_mqa.decode.append_launch import advance_stages, append_stages
+from fused_mqa.decode.cache_arguments import CacheArguments
+from fused_mqa.decode.tiling import DecodeTiling
+from fused_mqa.dispatch.routes import Copied, InPlace, Route, in_16_bits
+from fused_mqa.latent import launch as latent
+from fused_mqa.latent.tiling import LatentTiling
 from fused_mqa.prefill import launch as prefill
+from fused_mqa.prefill import staging
+from fused_mqa.prefill.gather import gather
 
 
-class Planner:
-    """For the problems of one variant. What no length changes is settled here, once."""
+class Stages:
+    """The plan of a route, for any problem of the same `launch_key`."""
 
-    def __init__(self, problem: Problem) -> None:
-        options, k = problem.options, problem.k
-        self._path = _path(problem)
-        self._hopper, self._gpu, self._wanted = self._path == "hopper", devices.limits(k.device), options.config
-        if options.pack_gqa is not None:
-            self._wanted = replace(options.config or KernelConfig(), pack_gqa=options.pack_gqa)
-        self._table = tuning.table_for(self._wanted)
-
-    def family(self, problem: Problem) -> Hashable | None:
-        """Problems that agree in this can share what `bind` makes. None if only those of equal extents can."""
-        route, _ = self._choose(problem)
-        if route is None:
-            return None
-        if problem.cache is not None:
-            return route.family, Step.layout(problem), route.latent and Latent.layout(problem)
-        return (route.in_place, prefill.Prefill.layout(problem)) if self._hopper and not problem.is_empty else None
-
-    def bind(self, problem: Problem) -> Callable[[Problem], Any]:
-        """What runs this problem, and any other of its `family`."""
-        route, _ = self._choose(problem)
-        if self._path == "reference" or (problem.cache is None and problem.is_empty):
-            return pytorch.run
-        if problem.upstream:
-            return functools.partial(backward.run, self._hopper)
-        if route is None:
-            return Step(problem, self._hopper, lambda whole, _: pytorch.blank(whole))
-        if route.latent:
-            return Step(problem, self._hopper, Latent(problem, route.latent))
-        if route.tiles is None:
-            assert route.decode
-            return Step(problem, self._hopper, route.decode)
-        if problem.cache is None:
-            return prefill.Prefill(problem, route.tiles)
-        chunks = Chunks(problem, self._hopper, route)
-        return Step(problem, self._hopper, chunks) if problem.new else lambda own: chunks(own, own.q)
-
-    def describe(self, problem: Problem) -> Plan:
-        (route, is_tuned), options, path = self._choose(problem), problem.options, self._path
-        if route is None:
-            return Plan(path, KernelConfig())
-        details: list[tuple[str, Any]] = []
-        if route.latent:
-            config, path = route.latent.config, route.latent.path
-            details += [("workers", route.latent.workers), ("kernel", "latent")]
-        elif route.tiles is None:
-            assert route.decode
-            shape, tiling = route.decode
-            config = tiling.as_config(path)
-            details.append(("workers" if tiling.persistent else "num_splits", tiling.workers))
-            if config.num_warpgroups is None:
-                details.append(("warps", tiling.warps))
-            if shape.keys_are_rows:
-                details.append(("keys_as_rows", True))
-        else:
-            config = route.tiles.config
-        if (options.fp8 or options.qk_int8) and (route.copied or not problem.cache):
-            iterations = 0 if problem.k.dtype == E4M3 else options.iterations
-            details += [("qk", "int8" if options.qk_int8 else "e4m3"), ("iterations", iterations)]
-        if is_tuned:
-            details.append(("tuned", True))
-        if route.tiles and problem.cache:
-            details.append(("kernel", "prefill+decode" if route.decode else "prefill"))
-        if route.copied:
-            details.append(("copies_keys", True))
-        if route.in_place and route.in_place.config.path != path:
-            details.append(("uncopied", str(route.in_place.config.path)))
-        return Plan(path, config, tuple(details), tuning.key_for(problem, _kernel(route), self._path))
-
-    def describe_backward(self, problem: Problem) -> Plan:
-        return Plan(
-            self._path, KernelConfig(), () if self._path == "reference" else backward.details(problem, self._hopper)
+    def __init__(self, problem: Problem, route: Route, hopper: bool) -> None:
+        self.stages = _stages(problem, route, hopper)
+        self._runs = [stage.run for stage in self.stages]
+        q, out = problem.q, problem.out
+        has_prefill = [isinstance(choice, InPlace | Copied) for choice in route]
+        self._writes_out = out is not None and (
+            (is_aligned(out) or not any(has_prefill)) and (out.is_contiguous() or all(has_prefill))
         )
+        self._dtype = None if q is None else problem.out_dtype
+        # `empty_like` is the quickest way. Only a plan over a cache has q's layout in its key.
+        self._is_like_q = problem.cache is not None and q is not None and _is_like_out(problem)
+        self._wants_lse, self._clears = problem.options.return_softmax_lse, problem.has_gaps or not route
 
-    def _choose(self, problem: Problem) -> tuple[Route | None, bool]:
-        """The attention kernels, and whether a tuning table gave their settings.
+    def __call__(self, problem: Problem, held: dict[Any, Any] | None = None) -> Results:
+        """`held` may come from `schedule`."""
+        q, out, lse = problem.q, problem.out, None
+        if q is not None:
+            if not self._writes_out:
+                out = torch.empty_like(q) if self._is_like_q else q.new_empty(problem.out_shape, dtype=self._dtype)
+            if self._wants_lse:
+                lse = q.new_empty(problem.lse_shape, dtype=torch.float32)
+            if self._clears:
+                padding_rows.cleared(out, lse)
+        work = Work(problem, out, lse, {} if held is None else held.copy())
+        for run in self._runs:
+            run(work)
+        return out, lse
 
-        There are none in the backward pass, on the reference path, or for a cache without queries.
-        """
-        if self._path == "reference" or problem.upstream is not None:
-            return None, False
-        if problem.rotary is not None and problem.is_latent and problem.values_lie_in_keys:
-            raise UnsupportedError(
-                "RoPE would turn the first columns of k, which are v_cache: apply it beforehand, or use qv"
-            )
-        if problem.cache is not None and (problem.q is None or problem.q.numel() == 0 or problem.sequences == 0):
-            return None, False
-        route = self._configure(problem, self._wanted)
-        if not self._table:
-            return route, False
-        entry = functools.partial(tuning.entry_for, self._table, problem, path=self._path)
-        # A table may have tuned decode for chunks that would otherwise go to prefill.
-        is_even = problem.cache is not None and not problem.packs_q and not problem.options.fp8
-        own, for_decode = entry(_kernel(route)), entry("decode") if is_even and not route.latent else None
-        with suppress(UnsupportedError):  # an option that is no part of the key may rule the entry out
-            if own:
-                return self._configure(problem, own), True
-            if for_decode:
-                return routes.decode_alone(problem, for_decode, self._gpu, self._hopper), True
-        return route, False
-
-    def _configure(self, problem: Problem, wanted: KernelConfig | None) -> Route:
-        if problem.cache is None:
-            return Route(in_place=prefill.configure(problem, wanted, self._gpu, self._hopper))
-        return routes.choose(problem, wanted, self._gpu, self._hopper)
+    def schedule(self, problem: Problem) -> dict[Any, Any]:
+        """Runs what depends on the lengths alone, once for any number of calls."""
+        work = Work(problem, None, None, {})
+        if self.stages and self.stages[0].kind == "schedule":
+            self._runs[0](work)
+        return work.held
 
 
-def _path(problem: Problem) -> str:
-    options, k = problem.options, problem.k
-    path = devices.choose_path(k.device, options.config, fp8=options.fp8 or k.dtype == E4M3)
-    if path == "reference" and options.fp8 and k.dtype != E4M3:
-        raise UnsupportedError("fp8=True needs a GPU with FP8, or on a CPU TRITON_INTERPRET=1")
-    if path == "reference" and options.qk_int8:
-        raise UnsupportedError("qk_int8=True needs a GPU, or on a CPU TRITON_INTERPRET=1")
-    if path == "hopper" and problem.head_dim > MAX_HEAD_DIM and not problem.is_latent:
-        if options.config and options.config.path:
-            raise UnsupportedError(f"path='hopper' takes heads of up to {MAX_HEAD_DIM}, not {problem.head_dim}")
-        return "portable"
-    return path
+def launch_key(problem: Problem, route: Route) -> Hashable:
+    """All that a plan builds in of its problem's shapes and strides: everything but the lengths."""
+    q, k, v, out, choices = problem.q, problem.k, problem.v, problem.out, tuple([x.launch_key for x in route])
+    if problem.cache is None:
+        out_layout = None if out is None else (is_aligned(out), *map(kind_of, out.stride()))
+        return choices, prefill.are_aligned(problem), out_layout
+    cached, rows, leftpad, table = problem.cache
+    if table is None:
+        key: Any = choices, _kinds(k.stride()), _kinds(v.stride())
+    else:
+        key = choices, k.shape[1], k.stride(), v.stride(), table.stride(1) == 1
+    (_, *loose), *groups = problem.groups
+    rows_of_q = q, out, problem.qv
+    if problem.packs_q:  # whose number of tokens is no part of it
+        key += tuple([x is not None and (x.stride()[1:], x.is_contiguous(), is_aligned(x)) for x in rows_of_q])
+        rows_of_q, loose = (None, None, None), [x for x in loose if x is not problem.qv]
+    for group in (rows_of_q, loose, (cached, rows, leftpad), *groups):
+        if group is not None and group is not problem.cache:
+            for x in group:
+                if x is not None:
+                    key += x.shape, x.stride()
+    return key
 
 
-def _kernel(route: Route) -> str:
-    return "latent" if route.latent else "decode" if route.tiles is None else "prefill"
+@functools.lru_cache(maxsize=16)
+def _kinds(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return kind_of(strides[0]), strides[1], kind_of(strides[2]), kind_of(strides[3])
+
+
+def _is_like_out(problem: Problem) -> bool:
+    q, (_, tokens, heads, dim) = problem.q, problem.q.shape
+    is_dense = q.stride() == (tokens * heads * dim, heads * dim, dim, 1)
+    return is_dense and q.dtype == problem.out_dtype and dim == problem.v_dim and not problem.packs_q
+
+
+def _stages(problem: Problem, route: Route, hopper: bool) -> list[Stage]:
+    match route:
+        case [InPlace(tiles)] if problem.cache is None:
+            return prefill.stages(problem, tiles)
+        case [DecodeTiling() as choice]:
+            return decode.stages(problem, choice, hopper)
+        case [LatentTiling() as tiling]:
+            return latent.stages(problem, tiling, hopper)
+    assert problem.cache
+    arguments = CacheArguments(problem, 0 if problem.q is None else problem.q.shape[1], 1)
+    stages = append_stages(problem, hopper, arguments)
+    if route:
+        is_ready = problem.new is None and problem.cache.cache_seqlens is not None
+        if not is_ready or problem.q.dtype == E4M3 or not is_aligned(problem.q):
+            stages.append(Stage("copy", _settle))
+        stages += _with_prefill(replace(problem, new=None, rotary=None), route, hopper)
+    return stages + advance_stages(problem, hopper, arguments)
+
+
+def _with_prefill(problem: Problem, route: Route, hopper: bool) -> list[Stage]:
+    """Each kernel takes what those before it leave, and the last one clears the rows of no sequence."""
+    stages, rest = [], in_16_bits(problem)
+    if isinstance(lead := route[0], Copied):
+        route, copies = route[1:], lead.places if problem.packs_q else problem.sequences
+        stages = [Stage("copy", functools.partial(_choose_copies, lead))]
+        stages += prefill.stages(problem, lead.tiles, copies=copies, clears=not route)
+    match route:
+        case [InPlace(tiles)]:
+            stages += prefill.stages(rest, tiles)
+        case [DecodeTiling() as choice]:
+            stages += decode.stages(rest, choice, hopper)
+        case [InPlace(tiles), DecodeTiling() as choice]:
+            own = prefill.stages(rest, tiles, shortest=choice.shape.q_len + 1, clears=False)
+            # Decode starts beside the prefill kernel, whose combine kernel would hold it back.
+            stages += [stage for stage in own if stage.kind != "combine"]
+            stages += decode.stages(rest, choice, hopper, True, "prefill" if tiles.spec else "")
+            stages += [stage for stage in own if stage.kind == "combine"]
+    return stages
+
+
+def _settle(work: Work) -> None:
+    """The prefill kernels take an aligned q in 16 bits, and lengths that count the new tokens."""
+    problem = work.problem
+    work.q = aligned(work.q.to(problem.out_dtype))
+    work.problem = problem.after_append(work.q, problem.lengths()[1])
+
+
+def _choose_copies(choice: Copied, work: Work) -> None:
+    problem = work.problem
+    chosen, others = staging.choose(problem, choice.places, choice.shortest)
+    work.copied = chosen if problem.options.fp8 else gather(chosen)
+    work.problem = replace(in_16_bits(problem), packing=(problem.packing or Packing())._replace(seqused_q=others))

@@ -1,8 +1,8 @@
 """Keeps what has been checked and planned, for later calls. Nothing kept holds a tensor.
 
-    traits    options, types, devices, alignments, heads, widths  -->  Variant: the checked options
-    family    the tiles that the lengths call for, and layouts    -->  Call: its launches. It knows no length
-    extents   shapes and strides                                  -->  that Call again, without checks or choice
+    static_key   options, types, devices, alignments, heads, widths  -->  Variant: the checked options
+    launch_key   the tiles that the lengths call for, and layouts    -->  Call: its stages. It knows no length
+    shape_key    shapes and strides                                  -->  that Call again, without checks or choice
 
 Grids and sizes are arithmetic, done in each call. Compiled code is kept by `launcher`, for all that can use it.
 """
@@ -19,7 +19,7 @@ from fused_mqa.call.problem import Options, Problem
 from fused_mqa.common import devices
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.dispatch import tuning
-from fused_mqa.dispatch.plan import Planner
+from fused_mqa.dispatch.planner import Planner
 from fused_mqa.fallback import Guard
 
 _MAX_VARIANTS = 512
@@ -28,14 +28,14 @@ _IMMUTABLE = numbers.Number, type(None), KernelConfig
 
 
 class Variant:
-    """What the problems of one set of traits share."""
+    """What the problems of one `static_key` share."""
 
     def __init__(self, problem: Problem) -> None:
         self.options, self.device, self.guard = problem.options, problem.k.device, Guard()
         self.gpu = self.device.index if self.device.type == "cuda" else None
         self.calls: OrderedDict[Any, Call] = OrderedDict()
         self._planner: Planner | None = None
-        self._families: OrderedDict[Any, Call] = OrderedDict()
+        self._by_launch_key: OrderedDict[Any, Call] = OrderedDict()
 
     def planner(self, problem: Problem) -> Planner:
         """Made when first needed, since a call that is rerouted needs no path."""
@@ -45,16 +45,16 @@ class Variant:
 
     def call_for(self, problem: Problem) -> "Call":
         try:
-            family = self.planner(problem).family(problem)
+            launch_key = self.planner(problem).launch_key(problem)
         except UnsupportedError:  # for the call to raise, unless it is rerouted
-            family = None
-        if family is None:
+            launch_key = None
+        if launch_key is None:
             return Call(self)
-        return self._families.get(family) or _keep(self._families, family, Call(self), _MAX_CALLS)
+        return self._by_launch_key.get(launch_key) or _keep(self._by_launch_key, launch_key, Call(self), _MAX_CALLS)
 
 
 class Call:
-    """Runs the problems of one variant and one family or, lacking that, one set of extents."""
+    """Runs the problems of one variant and one `launch_key` or, lacking that, one `shape_key`."""
 
     def __init__(self, variant: Variant) -> None:
         self._variant = variant
@@ -89,19 +89,19 @@ def lookup(problem: Problem) -> Call:
     if type(problem.options.window_size) is list:
         problem.options = problem.options._replace(window_size=tuple(problem.options.window_size))
     try:
-        traits, extents = _key(problem, problem.options)
-        variant = _variants.get(traits)
+        static_key, shape_key = _key(problem, problem.options)
+        variant = _variants.get(static_key)
     except (AttributeError, TypeError, ValueError):  # a wrong or mutable argument, which the checks will deal with
         variant = None
     if variant is None:
-        given, problem.options = problem.options, checks.check_traits(problem)
-        traits, extents = _key(problem, given if _is_immutable(given) else problem.options)
-        variant = _variants.get(traits) or _keep(_variants, traits, Variant(problem), _MAX_VARIANTS)
+        given, problem.options = problem.options, checks.check_static(problem)
+        static_key, shape_key = _key(problem, given if _is_immutable(given) else problem.options)
+        variant = _variants.get(static_key) or _keep(_variants, static_key, Variant(problem), _MAX_VARIANTS)
     problem.options = variant.options
-    call = variant.calls.get(extents)
+    call = variant.calls.get(shape_key)
     if call is None:
         checks.check_sizes(problem)
-        call = _keep(variant.calls, extents, variant.call_for(problem), _MAX_CALLS)
+        call = _keep(variant.calls, shape_key, variant.call_for(problem), _MAX_CALLS)
     if problem.host_length is not None or problem.out is not None:
         checks.check_call(problem)
     return call
@@ -112,31 +112,31 @@ def clear() -> None:
 
 
 def _key(problem: Problem, options: Options) -> tuple[Any, Any]:
-    """The traits and the extents. Options count with their types, since `2.0 == 2` but only one is a count."""
+    """The `static_key` and the `shape_key`. Options count with their types: `2.0 == 2`, but only one is a count."""
     (left, right), q, k, v = options.window_size, problem.q, problem.k, problem.v
     (_, _, k_heads, k_dim), (_, _, v_heads, v_dim) = k_shape, v_shape = k.shape, v.shape
     k_start, v_start = k.data_ptr(), v.data_ptr()
-    traits = [
+    static_key = [
         options, type(left), type(right), problem.host_length is None, tuning.table_file(), *map(type, options),
         k_heads, k_dim, k.dtype, k.device, k_start % 16, v_heads, v_dim, v.dtype, v.device, v_start % 16,
         k_start == v_start, problem.format,
     ]  # fmt: skip
-    extents = [problem.bounds, k_shape, k.stride(), v_shape, v.stride()]
+    shape_key = [problem.bounds, k_shape, k.stride(), v_shape, v.stride()]
     if q is not None:
         _, _, heads, dim = shape = q.shape
-        traits += heads, dim, q.dtype, q.device, q.data_ptr() % 16
-        extents += shape, q.stride()
+        static_key += heads, dim, q.dtype, q.device, q.data_ptr() % 16
+        shape_key += shape, q.stride()
     for group in problem.groups:
         if group is None:
-            traits.append(False)
+            static_key.append(False)
             continue
         for x in group:
             if x is None:
-                traits.append(None)
+                static_key.append(None)
             else:
-                traits += x.dtype, x.device, x.data_ptr() % 16
-                extents += x.shape, x.stride()
-    return tuple(traits), tuple(extents)
+                static_key += x.dtype, x.device, x.data_ptr() % 16
+                shape_key += x.shape, x.stride()
+    return tuple(static_key), tuple(shape_key)
 
 
 def _is_immutable(options: Options) -> bool:

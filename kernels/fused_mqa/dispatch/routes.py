@@ -5,8 +5,8 @@ The host knows only bounds, so it decides which kernels to launch. Each request 
 | A request with                                | Goes to                                                  |
 |-----------------------------------------------|----------------------------------------------------------|
 | A few rows                                    | `decode`, which memory bounds                            |
-| A long chunk, if a copy pays and has room     | `copied`: the prefill kernel, over `staging`'s copy      |
-| Anything else                                 | `in_place`: the prefill kernel, over the cache           |
+| A long chunk, if a copy pays and has room     | `Copied`: the prefill kernel, over `staging`'s copy      |
+| Anything else                                 | `InPlace`: the prefill kernel, over the cache            |
 
 Beside chunks, the Hopper prefill kernel also takes the requests of a few rows, unless their keys are few too.
 No prefill kernel reads integer codes in place, so there `decode` takes whatever is not copied.
@@ -24,7 +24,7 @@ from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.decode import tiling
-from fused_mqa.decode.tiling import DecodeShape, Tiling
+from fused_mqa.decode.tiling import DecodeTiling
 from fused_mqa.latent import tiling as latent
 from fused_mqa.latent.tiling import LatentTiling
 from fused_mqa.prefill import launch as prefill
@@ -41,37 +41,39 @@ _PREFILL_TILE_ROWS = 128
 _SHORT_KEYS, _KEYS_WORTH_SPLITTING, _STREAMED_KEYS = 512, 2048, 8192
 
 
-class Route(NamedTuple):
-    """The settings of each kernel that is launched."""
-
-    decode: tuple[DecodeShape, Tiling] | None = None
-    in_place: Tiles | None = None
-    copied: Tiles | None = None
-    most_copies: int = 0
-    shortest_copied: int = 0
-    latent: LatentTiling | None = None
-    """It takes every request of a call over a latent cache."""
+class InPlace(NamedTuple):
+    tiles: Tiles
 
     @property
-    def tiles(self) -> Tiles | None:
-        """Those of the longest requests, to which the caller's settings apply."""
-        return self.copied or self.in_place
+    def launch_key(self) -> Hashable:
+        return self.tiles
+
+
+class Copied(NamedTuple):
+    tiles: Tiles
+    places: int
+    """The most requests that are copied."""
+    shortest: int = 0
 
     @property
-    def family(self) -> Hashable:
-        return self.decode and (self.decode[0].q_len, self.decode[1]), *self[1:]
+    def launch_key(self) -> Hashable:
+        return self
+
+
+# The kernels that are launched. The first takes the longest requests, and the caller's settings apply to it.
+Route = tuple[Copied | InPlace | DecodeTiling | LatentTiling, ...]
 
 
 def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
     """Fills in what `wanted` leaves open."""
     if problem.is_latent:
-        return Route(latent=latent.configure(problem, wanted, gpu, hopper))
+        return (latent.configure(problem, wanted, gpu, hopper),)
     if problem.format:
         return _over_codes(problem, wanted, gpu, hopper)
     if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS:
         return decode_alone(problem, wanted, gpu, hopper)
     if _is_plain_prefill(problem, gpu):
-        return Route(in_place=prefill.configure(problem, wanted, gpu, hopper))
+        return (InPlace(prefill.configure(problem, wanted, gpu, hopper)),)
     if _suits_prefill(problem, gpu, hopper):
         try:
             return _with_prefill(problem, wanted, gpu, hopper)
@@ -82,7 +84,7 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
 
 
 def decode_alone(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
-    return Route(tiling.configure(problem, wanted, gpu, hopper, max(problem.max_q, 1)))
+    return (tiling.configure(problem, wanted, gpu, hopper, max(problem.max_q, 1)),)
 
 
 def in_16_bits(problem: Problem) -> Problem:
@@ -146,18 +148,19 @@ def _outgrows_decode(problem: Problem, gpu: Limits) -> bool:
 
 def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
     count, by_tma = problem.sequences, hopper and _suits_tma(problem)
-    others, route = wanted and KernelConfig(pack_gqa=wanted.pack_gqa), Route()
+    others = wanted and KernelConfig(pack_gqa=wanted.pack_gqa)
+    route: Route = ()
     if problem.max_q >= staging.LEAST_TOKENS and (problem.options.fp8 or (hopper and not by_tma)):
         copied, wanted = prefill.configure(problem, wanted, gpu, hopper, listed=True), others
         if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
-            return Route(copied=copied, most_copies=count)
-        route = Route(None, None, copied, staging.most_copies(problem), staging.LEAST_TOKENS)
+            return (Copied(copied, count),)
+        route = (Copied(copied, staging.most_copies(problem), staging.LEAST_TOKENS),)
     in_place = prefill.configure(in_16_bits(problem), wanted, gpu, by_tma, listed=True, page_size=problem.page_size)
     # The Hopper kernel reads long caches as fast as decode does, and beside the chunks instead of after them.
     if problem.is_even or not problem.packs_q or (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS):
-        return route._replace(in_place=in_place)
+        return *route, InPlace(in_place)
     decode = tiling.configure(problem, others, gpu, hopper, max(_MIXED_DECODE_ROWS // problem.group, 1))
-    return route._replace(decode=decode, in_place=in_place)
+    return *route, InPlace(in_place), decode
 
 
 def _over_codes(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
@@ -166,9 +169,9 @@ def _over_codes(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopp
         return decode_alone(problem, wanted, gpu, hopper)
     copied = prefill.configure(problem, wanted, gpu, hopper, listed=True)
     if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
-        return Route(copied=copied, most_copies=count)
+        return (Copied(copied, count),)
     # Packed requests are mostly single tokens, for which a tile as tall as the longest would be empty.
     tokens = max(_MIXED_DECODE_ROWS // problem.group, 1) if problem.packs_q and not problem.is_even else problem.max_q
     decode = tiling.configure(problem, wanted and KernelConfig(pack_gqa=wanted.pack_gqa), gpu, hopper, tokens)
     least = min(tokens + 1, staging.LEAST_TOKENS)
-    return Route(decode, None, copied, staging.most_copies(problem, least), least)
+    return Copied(copied, staging.most_copies(problem, least), least), decode

@@ -6,7 +6,7 @@ FA3 trusts what ours do not, so it is given less to trust:
 |---------------------------------------------|-------------------------------------------------------|
 | Appends wherever the lengths point          | PyTorch appends beforehand                            |
 | Faults on rows that are not aligned         | Those are copied                                      |
-| Follows any offset or length                | They are held within the tensors                      |
+| Follows any offset, length or page id       | They are held within the tensors                      |
 | Drops a window that `max_seqlen` says fits  | It gets the number of all tokens instead              |
 | Leaves rows of no sequence unwritten        | They are cleared afterwards                           |
 | Reads V past a sequence's end               | A result with a NaN is left to the reference instead  |
@@ -22,12 +22,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_mqa.call.problem import UNBOUNDED, Gradients, Problem, Results
+from fused_mqa import reference
+from fused_mqa.call import features
+from fused_mqa.call.problem import Gradients, Problem, Results
 from fused_mqa.call.storage import E4M3, Descales, aligned
+from fused_mqa.call.values import UNBOUNDED
 from fused_mqa.common import devices
 from fused_mqa.fallback.pytorch import spans
 
 FA3_MODULES = ("flash_attn_interface", "flash_attn_3.flash_attn_interface")
+# What every build of FA3 computes. Some take further arguments, and ignore them in silence.
+SUPPORTS = frozenset(
+    {"softmax_scale", "window_size", "softcap", "return_softmax_lse", "e4m3"}
+    | {*features.tensors_of("packing", "cache", "descales")}
+)
 
 
 @functools.cache
@@ -58,13 +66,9 @@ def _attempt(problem: Problem, call: Callable[[Any, Problem], Any]) -> Any:
     # A prebuilt FA3 aborts the process on another GPU, and its masks assume a positive scale.
     if problem.options.softmax_scale <= 0 or not _is_hopper(problem.q.device) or (fa3 := installed()) is None:
         return None
-    # Over an e4m3 cache it would round the softmax weights, which we do not.
-    if problem.rotary or problem.v_dim != problem.head_dim or (problem.cache and problem.k.dtype == E4M3):
+    if features.missing(problem.features, SUPPORTS) or (problem.packing and not (problem.packs_q and problem.packs_k)):
         return None
-    if problem.format or (problem.packing and not (problem.packs_q and problem.packs_k)):
-        return None
-    # Builds differ in whether they have these, and some ignore them in silence.
-    if problem.sinks is not None or problem.qv is not None or problem.options.attention_chunk:
+    if problem.cache and problem.k.dtype == E4M3:  # it would round the softmax weights, which we do not
         return None
     try:
         results = call(fa3, replace(problem, q=_readable(problem.q), k=_readable(problem.k), v=_readable(problem.v)))
@@ -82,8 +86,12 @@ def _attend(fa3: Any, problem: Problem) -> Results:
     if cache := problem.cache:
         lengths, rows, leftpad, table = cache
         k, v, batch = problem.k, problem.v, problem.sequences
+        if table is not None:
+            table = reference.held_to(table, len(k))
         if rows is None:  # FA3 wants no row to spare
             k, v, table = (k[:batch], v[:batch], None) if table is None else (k, v, table[:batch])
+        else:
+            rows = reference.held_to(rows, problem.cache_rows)
         out, lse, *_ = fa3.flash_attn_with_kvcache(
             *(problem.q, k, v),
             cache_seqlens=lengths,
@@ -100,7 +108,7 @@ def _attend(fa3: Any, problem: Problem) -> Results:
         descales = (problem.descales or Descales())._asdict()
         out, lse = _prefill(fa3, problem, _operands(problem), return_attn_probs=True, **descales)
     if packing := problem.packing:
-        unowned = _unowned(packing.cu_seqlens_q, packing.seqused_q, problem.q)
+        unowned = _padding_rows(packing.cu_seqlens_q, packing.seqused_q, problem.q)
         out, lse = out.masked_fill(unowned[:, None, None], 0)[None], lse.masked_fill(unowned, -torch.inf)[None]
     lse = lse.masked_fill(lse == torch.inf, -torch.inf).contiguous() if options.return_softmax_lse else None
     return out.contiguous(), lse
@@ -115,8 +123,8 @@ def _differentiate(fa3: Any, problem: Problem) -> Gradients:
     d_out = problem.upstream.d_out.clone(memory_format=torch.contiguous_format)
     d_q, d_k, d_v = torch.autograd.grad(out, leaves, d_out.view(out.shape))
     if packing := problem.packing:
-        queries = _unowned(packing.cu_seqlens_q, packing.seqused_q, problem.q)[None, :, None, None]
-        keys = _unowned(packing.cu_seqlens_k, packing.seqused_k, problem.k)[None, :, None, None]
+        queries = _padding_rows(packing.cu_seqlens_q, packing.seqused_q, problem.q)[None, :, None, None]
+        keys = _padding_rows(packing.cu_seqlens_k, packing.seqused_k, problem.k)[None, :, None, None]
         d_q, d_k, d_v = d_q.masked_fill(queries, 0), d_k.masked_fill(keys, 0), d_v.masked_fill(keys, 0)
     return d_q.contiguous(), d_k.contiguous(), d_v.contiguous()
 
@@ -149,7 +157,7 @@ def _prefill(fa3: Any, problem: Problem, qkv: list[Tensor], **keywords: Any) -> 
     return fa3.flash_attn_varlen_func(*qkv, *offsets, *longest, **_mask(problem), **keywords)
 
 
-def _unowned(offsets: Tensor, used: Tensor | None, x: Tensor) -> Tensor:
+def _padding_rows(offsets: Tensor, used: Tensor | None, x: Tensor) -> Tensor:
     """Which rows of the packed `x` belong to no sequence."""
     (starts, ends), row = spans(offsets, used, x), torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
     sequence = torch.searchsorted(starts.contiguous(), row, right=True) - 1

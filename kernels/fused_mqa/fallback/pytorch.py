@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fused_mqa import reference
+from fused_mqa.call import features
 from fused_mqa.call.problem import Gradients, Problem, Results
 from fused_mqa.call.storage import E4M3, Descales, Packing
 from fused_mqa.common.primitives import E4M3_MAX
@@ -19,6 +20,11 @@ from fused_mqa.formats import cache
 torch_sdpa = torch.nn.functional.scaled_dot_product_attention
 # The math backend would hold every score at once.
 _FUSED_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_FUSED_SUPPORTS = frozenset({"softmax_scale", "window_size", "head_dim_v"})
+SUPPORTS = frozenset(
+    {*features.WEIGHING, "return_softmax_lse", "qv", "e4m3", "format", "head_dim_v"}
+    | {*features.tensors_of("packing", "cache", "new", "rotary", "descales")}
+)
 
 # Batch entries and rows.
 Index = tuple[slice, slice]
@@ -28,6 +34,7 @@ Shortcut = Callable[[Problem], Any]
 
 def run(problem: Problem, attend: Shortcut = lambda _: None, differentiate: Shortcut = lambda _: None) -> Any:
     """`attend` gets no new tokens. An FP8 problem runs in 16 bits."""
+    features.require(problem.features, SUPPORTS, "the PyTorch path")
     if problem.upstream:
         return differentiate(problem) or _differentiate(problem)
     rest = problem
@@ -57,9 +64,8 @@ def attend_fused(problem: Problem) -> Results | None:
     """PyTorch's own kernels, where they need no mask."""
     options = problem.options
     causal = options.window_size == (-1, 0) and problem.max_q == problem.max_k
-    is_dense = not (problem.packing or problem.cache or problem.q.dtype == E4M3 or problem.needs_true_logits)
-    is_plain = not (options.softcap or options.attention_chunk) and options.softmax_scale > 0
-    if not (is_dense and is_plain and (causal or options.window_size == (-1, -1))):
+    is_plain = problem.cache is None and not features.missing(problem.features, _FUSED_SUPPORTS)
+    if not (is_plain and options.softmax_scale > 0 and (causal or options.window_size == (-1, -1))):
         return None
     q, k, v = (x.transpose(1, 2) for x in (problem.q, problem.k, problem.v))
     try:
@@ -95,8 +101,8 @@ def spans(offsets: Tensor | None, used: Tensor | None, x: Tensor) -> tuple[Tenso
         starts = x.new_zeros(len(x), dtype=torch.int32)
         ends = starts + x.shape[1]
     else:
-        offsets = offsets.clamp(0, x.shape[1])
-        starts, ends = offsets[:-1], offsets[1:].maximum(offsets[:-1])
+        offsets = offsets.clamp(0, x.shape[1]).cummax(0).values
+        starts, ends = offsets[:-1], offsets[1:]
     return starts, ends if used is None else starts + used.clamp(min=0).minimum(ends - starts)
 
 
@@ -167,7 +173,7 @@ def _attend(problem: Problem) -> Results:
         q, k, v = (_widened(x, descale, sequence) for x, descale in operands)
         qv = None if problem.qv is None else problem.qv[queries]
         out[queries], row_lse = reference.attention(
-            *with_rope(problem, q, k), v, qv=qv, **problem.mask, return_softmax_lse=True
+            *with_rope(problem, q, k), v, qv=qv, **problem.weighing, return_softmax_lse=True
         )
         if lse is not None:
             lse.mT[queries] = row_lse.mT
@@ -187,6 +193,6 @@ def _differentiate(problem: Problem) -> Gradients:
     for queries, keys in _sequences(problem):
         q, k = with_rope(problem, problem.q[queries], problem.k[keys])
         d_row_lse = None if d_lse is None else d_lse.mT[queries].mT
-        *rotated, d_v[keys] = reference.gradients(q, k, problem.v[keys], d_out[queries], d_row_lse, **problem.mask)
+        *rotated, d_v[keys] = reference.gradients(q, k, problem.v[keys], d_out[queries], d_row_lse, **problem.weighing)
         d_q[queries], d_k[keys] = with_rope(problem.with_inverse_rope(), *rotated)
     return d_q, d_k, d_v

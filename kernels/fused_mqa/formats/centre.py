@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fused_mqa.call.storage import Encoding, contiguous
 from fused_mqa.common import devices
-from fused_mqa.common.addressing import View, element_pointers, row_offsets, view
 from fused_mqa.common.launcher import kernel
+from fused_mqa.common.tensors import View, element_pointers, row_offsets, view
 from fused_mqa.config import padded_dim
 from fused_mqa.formats import cache, rotation
 

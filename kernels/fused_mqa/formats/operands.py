@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices
+from fused_mqa.common.scores import Scores
 from fused_mqa.formats import codes
 
 _PROGRAMS_PER_SM = 8
@@ -40,9 +41,7 @@ class Operands(NamedTuple):
     """In FP8, [block, key, kv_head, tile_dim], each sequence padded with zeros to whole blocks."""
     v: Tensor
     """In FP8, [block, tile_dim, kv_head, key], since wgmma takes an 8-bit V transposed."""
-    scale: float
-    """With `cap`, as `Problem.logit_factors`."""
-    cap: float
+    scores: Scores
     factors: Fp8Factors = Fp8Factors()
 
 

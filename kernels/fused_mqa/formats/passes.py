@@ -5,8 +5,9 @@ import triton.language as tl
 
 from fused_mqa.common import rows, sequences
 from fused_mqa.common.primitives import E4M3_MAX, dot, narrow, power_of_two_above
-from fused_mqa.common.rows import Rope, Strided
+from fused_mqa.common.rows import Rope
 from fused_mqa.common.sequences import Batch, Span, Tables
+from fused_mqa.common.tensors import View, row_starts
 
 _SIZES = [*rows.SIZES, "limit"]
 PARTS = tl.constexpr(16)  # programs that search one head's V for its largest values
@@ -60,7 +61,7 @@ def _scale_for(largest: tl.tensor, dtype: tl.constexpr, keeps_nan: tl.constexpr 
 
 @triton.jit
 def _smoothing_vector(
-    k: Strided, span: Span, head: tl.tensor, rope: Rope, limit: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr
+    k: View, span: Span, head: tl.tensor, rope: Rope, limit: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr
 ) -> tl.tensor:
     """The mean of the sampled keys, shortened until taking it off enlarges no group of them.
 
@@ -74,7 +75,7 @@ def _smoothing_vector(
     for first in tl.static_range(0, _GROUP, members):
         group, member = place % groups, first + place // groups
         token = tl.where(group == 0, member, (group * _GROUP + member) * step)
-        starts, position = rows.starts(k, span, token, head), rows.positions(token, 0, limit)
+        starts, position = row_starts(k, span, token, head), rows.positions(token, 0, limit)
         total += rows.load(starts, token < span.length, position, 0, dim, head_dim, rope).to(tl.float32)
     sums = tl.sum(total.reshape(members, groups, dim), 0)  # only now, so that no barrier stands between the loads
     mean = tl.sum(sums, 0) / tl.maximum(tl.minimum(span.length, _SAMPLE), 1)
@@ -86,8 +87,8 @@ def _smoothing_vector(
 
 @triton.jit(do_not_specialize=_SIZES)
 def survey_kernel(
-    k: Strided,
-    v: Strided,
+    k: View,
+    v: View,
     k_mean: tl.tensor,
     v_largest: tl.tensor,
     matrix: tl.tensor,
@@ -127,7 +128,7 @@ def survey_kernel(
         for first in tl.range(part * size, span.length, PARTS * size, num_stages=3):
             row = first + tl.arange(0, size)
             inside = (row < span.length)[:, None] & (column < v_dim)[None, :]
-            values = tl.load(rows.starts(v, span, row, sequence_head % heads) + column[None, :], mask=inside, other=0.0)
+            values = tl.load(row_starts(v, span, row, sequence_head % heads) + column[None, :], mask=inside, other=0.0)
             # Without their signs, floats are ordered as their bits are.
             largest = tl.maximum(largest, values.to(tl.int16, bitcast=True) & 0x7FFF)
         found = tl.max(largest).to(tl.int16).to(v.data.dtype.element_ty, bitcast=True).to(tl.float32)
@@ -137,7 +138,7 @@ def survey_kernel(
 
 @triton.jit(do_not_specialize=[*_SIZES, "slots"])
 def round_kv_kernel(
-    k: Strided, v: Strided, k_out: tl.tensor, v_out: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
+    k: View, v: View, k_out: tl.tensor, v_out: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
     k_mean: tl.tensor, v_largest: tl.tensor, matrix: tl.tensor, rope: Rope, tables: Tables, count: tl.tensor,
     q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, limit: tl.tensor, slots: tl.tensor, size: tl.constexpr,
     head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, loops: tl.constexpr,
@@ -148,7 +149,7 @@ def round_kv_kernel(
     """
     batch, tensors = Batch(tables, count, q_rows, k_rows), (k_out, v_out, k_scale, v_scale, k_mean, v_largest, matrix)
     if loops:
-        jobs = sequences.first_slot(tables.cu_k, k_rows, count, size) * heads
+        jobs = sequences.count_slots(tables.cu_k, k_rows, count, size) * heads
         for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=1, disable_licm=True):
             _round_block(
                 k, v, tensors, rope, batch, heads, limit, slots, tl.cast(job, tl.int32), size, head_dim, v_dim, dim
@@ -159,7 +160,7 @@ def round_kv_kernel(
 
 @triton.jit
 def _round_block(
-    k: Strided, v: Strided, tensors: tl.tuple, rope: Rope, batch: Batch, heads: tl.tensor, limit: tl.tensor,
+    k: View, v: View, tensors: tl.tuple, rope: Rope, batch: Batch, heads: tl.tensor, limit: tl.tensor,
     slots: tl.tensor, job: tl.tensor, size: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr,
     dim: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -170,7 +171,7 @@ def _round_block(
     if v_out is None or tl.program_id(1) == 1:
         token = first + place
         exists, position = token < span.length, rows.positions(token, 0, limit)
-        x = _rotated(rows.starts(k, span, token, head), exists, position, matrix, rope, head_dim, dim)
+        x = _rotated(row_starts(k, span, token, head), exists, position, matrix, rope, head_dim, dim)
         x = tl.where(exists[:, None], x - tl.load(k_mean + sequence_head * dim + column)[None, :], 0.0)
         sizes = tl.abs(x)
         if v_out is None:  # a maximum would skip a NaN
@@ -190,15 +191,15 @@ def _round_block(
             tl.store(v_scale + sequence_head, scale)
         row = first + key_order(size)
         inside = (row < span.length)[:, None] & (column < v_dim)[None, :]
-        values = tl.load(rows.starts(v, span, row, head) + column[None, :], mask=inside, other=0.0)
+        values = tl.load(row_starts(v, span, row, head) + column[None, :], mask=inside, other=0.0)
         rounded = narrow(values.to(tl.float32) * (1 / scale), tl.float8e4nv)
         tl.store(v_out + block * (size * dim) + column[None, :] * size + place[:, None], rounded)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "group", "each"])
 def round_q_kernel(
-    q: Strided,
-    q_out: Strided,
+    q: View,
+    q_out: View,
     q_scale: tl.tensor,
     q_shift: tl.tensor,
     k_mean: tl.tensor,
@@ -234,11 +235,11 @@ def round_q_kernel(
     # `each` is 1 for wide heads. As a constant it leaves no loop, which would spill.
     for i in tl.range(min(each, heads - first_head) if dim <= HELD_DIM else 1, num_stages=3 if loads_q_alone else 1):
         head = first_head + i
-        starts = rows.starts(q, span, token, head)
+        starts = row_starts(q, span, token, head)
         x = _rotated(starts, exists, position, held, Rope(cos, sin, rope.pairs, rope.interleaved), head_dim, dim)
         scale = _scale_for(tl.max(tl.abs(x), 1), q_out.data.dtype.element_ty, keeps_nan)
         rounded = narrow(x * (1 / scale)[:, None], q_out.data.dtype.element_ty)
-        tl.store(rows.starts(q_out, span, token, head) + column[None, :], rounded, mask=exists[:, None])
+        tl.store(row_starts(q_out, span, token, head) + column[None, :], rounded, mask=exists[:, None])
         offsets = (span.entry.to(tl.int64) * heads + head) * q_rows + span.start + token
         tl.store(q_scale + offsets, scale, mask=exists)
         if q_shift is not None:

@@ -9,7 +9,9 @@ from fused_mqa.call.storage import E4M3
 from fused_mqa.common import devices, rows
 from fused_mqa.common.integers import cdiv
 from fused_mqa.common.launcher import kernel
+from fused_mqa.common.scores import scores_of
 from fused_mqa.common.sequences import tables_of
+from fused_mqa.common.tensors import stored, strided
 from fused_mqa.formats import codes, rotation
 from fused_mqa.formats.operands import Fp8Factors, Operands, new_blocks, programs_for
 from fused_mqa.formats.passes import HELD_DIM, PARTS, round_kv_kernel, round_q_kernel, survey_kernel
@@ -24,12 +26,12 @@ def prepare(problem: Problem, *, round_q: bool) -> Operands:
     sequences, kv_heads = problem.sequences, problem.kv_heads
     head_dim, v_dim, dim = problem.head_dim, problem.v_dim, problem.tile_dim
     matrix = rotation.matrix(head_dim, options.seed, options.iterations, q.dtype, q.device)
-    kv, shared = rows.stored(problem, problem.k, problem.v), _shared(problem, matrix, kv_heads)
+    kv, shared = stored(problem, problem.k, problem.v), _shared(problem, matrix, kv_heads)
 
     k_mean = new((sequences, kv_heads, dim), dtype=torch.float32)
     v_largest = new((sequences, kv_heads, PARTS.value), dtype=torch.float32) if options.fp8 else None
-    # Smoothing shifts a row's scores by a constant, which a softcap would not ignore.
-    survey = kernel(survey_kernel, not options.softcap, head_dim, v_dim, dim, num_warps=8)
+    # Smoothing shifts a row's products by a constant, which only linear scores ignore.
+    survey = kernel(survey_kernel, problem.has_linear_scores, head_dim, v_dim, dim, num_warps=8)
     survey[sequences * kv_heads, PARTS.value * options.fp8 + 1](*kv, k_mean, v_largest, *shared)
     k, v, k_scale, v_scale = new_blocks(problem, torch.int8 if options.qk_int8 else E4M3)
     loops = problem.cache is not None
@@ -39,10 +41,8 @@ def prepare(problem: Problem, *, round_q: bool) -> Operands:
     round_kv[grid](*kv, k, v, k_scale, v_scale, k_mean, v_largest, *shared, k.shape[0])
 
     factors = Fp8Factors(None, None, k_scale, v_scale, matrix)
-    gain, (scale, cap) = rotation.gain(head_dim, options.iterations) ** 2, problem.logit_factors
-    operands = Operands(
-        q, k.transpose(1, 2), v.transpose(1, 2) if options.fp8 else problem.v, scale * gain, cap, factors
-    )
+    gain, v = rotation.gain(head_dim, options.iterations) ** 2, v.transpose(1, 2) if options.fp8 else problem.v
+    operands = Operands(q, k.transpose(1, 2), v, scores_of(problem, gain), factors)
     return with_rounded_q(problem, operands, k_mean, gain) if round_q else operands
 
 
@@ -54,7 +54,7 @@ def with_rounded_q(problem: Problem, operands: Operands, k_mean: torch.Tensor | 
     slots, most = problem.q_slots(_QUERIES), _MOST_HEADS if dim <= HELD_DIM.value else 1
     each = min(cdiv(slots * heads, 2 * devices.limits(q.device).sms), most)  # an SM holds two programs
     kernel(round_q_kernel, _QUERIES, problem.head_dim, dim, not problem.options.fp8)[(slots * cdiv(heads, each),)](
-        *(rows.strided(problem.q), rows.strided(q), q_scale, q_shift, k_mean),
+        *(strided(problem.q), strided(q), q_scale, q_shift, k_mean),
         *_shared(problem, operands.factors.rotation, heads),
         *(problem.group, each, problem.options.softmax_scale * gain),
     )

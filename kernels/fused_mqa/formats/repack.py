@@ -7,10 +7,10 @@ import triton.language as tl
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3, Descales
 from fused_mqa.common import rows, sequences
-from fused_mqa.common.addressing import Descale, descale, load_descale
 from fused_mqa.common.launcher import kernel
-from fused_mqa.common.rows import Strided
+from fused_mqa.common.scores import scores_of
 from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
+from fused_mqa.common.tensors import Descale, View, descale, load_descale, row_starts, stored
 from fused_mqa.formats import codes, rotation
 from fused_mqa.formats.operands import Fp8Factors, Operands, new_blocks, programs_for
 from fused_mqa.formats.passes import key_order
@@ -18,22 +18,20 @@ from fused_mqa.formats.prepare import with_rounded_q
 
 
 @triton.jit
-def _bytes(
-    x: Strided, span: Span, token: tl.tensor, head: tl.tensor, column: tl.tensor, width: tl.constexpr
-) -> tl.tensor:
-    pointers = rows.starts(x, span, token, head).to(tl.pointer_type(tl.int8)) + column
+def _bytes(x: View, span: Span, token: tl.tensor, head: tl.tensor, column: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    pointers = row_starts(x, span, token, head).to(tl.pointer_type(tl.int8)) + column
     return tl.load(pointers, mask=(token < span.length)[:, None] & (column < width), other=0)
 
 
 @triton.jit(do_not_specialize=[*rows.SIZES, "slots"])
 def repack_kernel(
-    k: Strided, v: Strided, k_out: tl.tensor, v_out: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
+    k: View, v: View, k_out: tl.tensor, v_out: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
     q_descale: Descale, k_descale: Descale, v_descale: Descale, tables: Tables, count: tl.tensor, q_rows: tl.tensor,
     k_rows: tl.tensor, heads: tl.tensor, slots: tl.tensor, size: tl.constexpr, head_dim: tl.constexpr,
     v_dim: tl.constexpr, dim: tl.constexpr,
 ) -> None:  # fmt: skip
     """A job is one block of one head. Q's descale is the same for all queries that see the block, so it joins K's."""
-    batch, jobs = Batch(tables, count, q_rows, k_rows), sequences.first_slot(tables.cu_k, k_rows, count, size) * heads
+    batch, jobs = Batch(tables, count, q_rows, k_rows), sequences.count_slots(tables.cu_k, k_rows, count, size) * heads
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=1, disable_licm=True):
         slot, head = tl.cast(job // heads, tl.int32), tl.cast(job % heads, tl.int32)
         sequence, span, first, _ = rows.piece(batch, slot, size, False)
@@ -55,7 +53,7 @@ def repack(problem: Problem, *, round_q: bool) -> Operands:
     launch = kernel(repack_kernel, codes.BLOCK, head_dim, problem.v_dim, dim, num_warps=8)[
         (programs_for(problem, k.shape[0]),)
     ]
-    tensors = *rows.stored(problem, problem.k, problem.v), k, v, k_scale, v_scale
+    tensors = *stored(problem, problem.k, problem.v), k, v, k_scale, v_scale
     launch(
         *tensors,
         *map(descale, problem.descales or Descales()),
@@ -64,7 +62,7 @@ def repack(problem: Problem, *, round_q: bool) -> Operands:
         kv_heads,
         k.shape[0],
     )
-    operands = Operands(q, k.transpose(1, 2), v.transpose(1, 2), *problem.logit_factors)
+    operands = Operands(q, k.transpose(1, 2), v.transpose(1, 2), scores_of(problem))
     if q.dtype != E4M3:
         identity = rotation.matrix(head_dim, 0, 0, q.dtype, q.device)
         operands = operands._replace(factors=Fp8Factors(None, None, k_scale, v_scale, identity))

@@ -52,10 +52,10 @@ def scaled_dot_product_attention(
 
 def _laid_out_as(q: Tensor) -> Tensor | None:
     """PyTorch's output has its axes in the order of q's. None where the kernels' own has them so too."""
-    batch_step, head_step, row_step, last = q.stride()
+    batch_step, stride_head, stride_row, last = q.stride()
     if last != 1:
         return q.new_empty(q.shape).transpose(1, 2)
-    return None if batch_step >= row_step > head_step else torch.empty_like(q).transpose(1, 2)
+    return None if batch_step >= stride_row > stride_head else torch.empty_like(q).transpose(1, 2)
 
 
 @contextmanager

@@ -11,6 +11,8 @@ A score is the sum of two products: one over a head's main columns, and one over
 
 from dataclasses import dataclass
 
+from fused_mqa.call.features import Mask
+
 
 @dataclass(frozen=True)
 class LatentSpec:
@@ -28,8 +30,7 @@ class LatentSpec:
     block_k: int
     row_tiles: int  # of `block_q` rows, for each KV head
     page_size: int  # 0 without pages
-    softcap: bool
-    chunk: int  # the `attention_chunk`
+    mask: Mask
     batch_block: int  # the schedule holds this many lengths in registers
     balances: bool  # if not, every sequence gets the same number of workers
     has_parts: bool  # whether a sequence may have more queries than `Sizes.q_len`, or none

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from fused_mqa.common import unowned
-from fused_mqa.common.addressing import (
+from fused_mqa.common import padding_rows
+from fused_mqa.common.mask import hide
+from fused_mqa.common.primitives import dot, narrow
+from fused_mqa.common.scores import Scores, logits
+from fused_mqa.common.tensors import (
     Cache,
     View,
     cache_row,
@@ -14,7 +17,6 @@ from fused_mqa.common.addressing import (
     token_offsets,
     within,
 )
-from fused_mqa.common.primitives import dot, narrow, tanh
 from fused_mqa.decode.arguments import NO_SCORE, Destinations, Lengths, Sizes
 from fused_mqa.decode.scheduler import visible_slots
 from fused_mqa.latent import scheduler
@@ -30,8 +32,8 @@ def _padded(width: int) -> int:
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def portable_kernel(
-    q_main: View, q_rope: View, cache: Cache, lengths: Lengths, sinks: tl.tensor, results: Destinations,
-    scale: tl.tensor, cap: tl.tensor, batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor,
+    q_main: View, q_rope: View, cache: Cache, lengths: Lengths, scoring: Scores, results: Destinations,
+    batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor,
     cached: tl.tensor, new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
@@ -41,11 +43,13 @@ def portable_kernel(
     while cursor.start < cursor.end:
         piece, following = scheduler.take(lengths, sizes, line, cursor, spec)
         if piece.first < piece.stop:
-            _attend(q_main, q_rope, cache, cache_row(cache, cursor.b), sinks, results, scale, cap, piece, sizes, spec)
+            _attend(q_main, q_rope, cache, cache_row(cache, cursor.b), scoring, results, piece, sizes, spec)
         cursor = following
     if lengths.cu_q is not None:
-        rows = unowned.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
-        unowned.clear(rows, results.lse, lengths.cu_q, batch, q_rows, spec.heads, tl.arange(0, _padded(spec.v_dim)))
+        rows = padding_rows.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
+        padding_rows.clear(
+            rows, results.lse, lengths.cu_q, batch, q_rows, spec.heads, tl.arange(0, _padded(spec.v_dim))
+        )
 
 
 @triton.jit
@@ -58,8 +62,8 @@ def _load(x: View, offsets: tl.tensor, exists: tl.tensor, FIRST: tl.constexpr, W
 
 @triton.jit
 def _attend(
-    q_main: View, q_rope: View, cache: Cache, row: tl.tensor, sinks: tl.tensor, results: Destinations, scale: tl.tensor,
-    cap: tl.tensor, piece: Piece, sizes: Sizes, spec: tl.constexpr,
+    q_main: View, q_rope: View, cache: Cache, row: tl.tensor, scoring: Scores, results: Destinations,
+    piece: Piece, sizes: Sizes, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = spec.block_q
     KEYS: tl.constexpr = spec.block_k
@@ -85,16 +89,14 @@ def _attend(
         scores = dot(main, tl.trans(_load(cache.k, in_k, present, 0, spec.main_dim) if spec.own_values else values))
         if spec.rope_dim:
             scores = dot(rope, tl.trans(_load(cache.k, in_k, present, spec.rope_start, spec.rope_dim)), scores)
-        scores = tanh(scores * scale) * cap if spec.softcap else scores * scale
-        visible = (keys[None, :] >= lowest[:, None]) & (keys[None, :] <= highest[:, None])
-        scores = tl.where(visible, scores, float("-inf"))
+        scores = hide(logits(scores * scoring.scale, scoring), keys[None, :], lowest[:, None], highest[:, None])
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
         top, total = new_top, total * decay + tl.sum(weights, 1)
         out = dot(narrow(weights, values.dtype), values, out * decay[:, None])
 
-    out *= finish_softmax(results, sinks, piece, offsets, top, total, sizes, spec)[:, None]
+    out *= finish_softmax(results, scoring, piece, offsets, top, total, sizes, spec)[:, None]
     dims = tl.arange(0, out.shape[1])
     in_value = within(dims, spec.v_dim)[None, :]
     if spec.split and not piece.is_whole:

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from fused_mqa.common.primitives import LN_2, add_sink
+from fused_mqa.common.primitives import LN_2
+from fused_mqa.common.scores import Scores, with_sink
 from fused_mqa.decode.arguments import Destinations, Sizes
 from fused_mqa.latent import scheduler
 from fused_mqa.latent.scheduler import Piece
@@ -32,16 +33,14 @@ def partial_rows(
 
 @triton.jit
 def finish_softmax(
-    results: Destinations, sinks: tl.tensor, piece: Piece, offsets: tl.tensor, top: tl.tensor, total: tl.tensor,
+    results: Destinations, scores: Scores, piece: Piece, offsets: tl.tensor, top: tl.tensor, total: tl.tensor,
     sizes: Sizes, spec: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Stores the LSE of rows whose weights are relative to `top`, and returns the factors of their outputs."""
     queries, divisor = piece.extent.queries, tl.where(total == 0, 1.0, total)
     tokens, heads, exists = scheduler.rows_of(piece.extent, offsets, spec)
     factor, lse = 1 / divisor, tl.where(total == 0, float("-inf"), top + tl.log2(divisor))
-    if sinks is not None:  # they count once, with the unit's first block
-        kept, lse = add_sink(lse, tl.where(piece.leads, tl.load(sinks + heads).to(tl.float32), float("-inf")))
-        factor *= kept
+    factor, lse = with_sink(factor, lse, scores, heads, exists & piece.leads)  # once, with the unit's first block
     if spec.split and not piece.is_whole:
         slots = scheduler.count_slots(sizes)
         lses = results.partials + slots.to(tl.int64) * sizes.q_len * spec.heads * spec.v_dim

@@ -1,9 +1,11 @@
 """The choice of kernel, tiles and number of workers, from shapes and options alone."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+from fused_mqa.call import features
 from fused_mqa.call.checks import MAX_REQUESTS
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import is_aligned
@@ -20,6 +22,11 @@ _BATCH_BLOCKS = (128, 256, 1024, MAX_REQUESTS)
 # Up to the first number of rows, a sequence's queries are one unit. Longer chunks are cut into units of the second.
 _MOST_ROWS, _CHUNK_ROWS = 1024, 128
 _MERGED_VALUES = 8192
+_CACHED = {*features.tensors_of("cache", "new", "rotary"), "cu_seqlens_q", "seqused_q", "qv", "head_dim_v"}
+SUPPORTS = features.SHARED | _CACHED
+HOPPER_SUPPORTS = frozenset(
+    {"softmax_scale", "window_size", "sinks", "return_softmax_lse", *_CACHED} - {"cache_leftpad"}
+)
 
 
 class LatentTiling(NamedTuple):
@@ -32,6 +39,10 @@ class LatentTiling(NamedTuple):
     @property
     def path(self) -> str:
         return str(self.config.path)
+
+    @property
+    def launch_key(self) -> Hashable:
+        return self
 
     @property
     def programs(self) -> int:
@@ -52,6 +63,7 @@ class _Columns(NamedTuple):
 def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> LatentTiling:
     """Fills in what `wanted` leaves open."""
     options, batch, wanted = problem.options, problem.sequences, wanted or KernelConfig()
+    features.require(used := problem.features, SUPPORTS, "a latent cache")
     if (sms := gpu.sms - options.sm_margin) < 1:
         raise UnsupportedError(f"sm_margin is {options.sm_margin}, but the GPU has only {gpu.sms} SMs")
     if batch > MAX_REQUESTS:
@@ -60,7 +72,7 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
         raise UnsupportedError("persistent=True places the splits itself, so num_splits must be 0")
     columns, tokens = _columns(problem), max(problem.max_q, 1)
     q_len = tokens if tokens * problem.heads <= _MOST_ROWS else max(_CHUNK_ROWS // problem.heads, 1)
-    lack = _hopper_lacks(problem, columns) if hopper else "this path"
+    lack = (features.missing(used, HOPPER_SUPPORTS) or _hopper_lacks(problem, columns)) if hopper else "this path"
     if lack and wanted.path == "hopper":
         raise UnsupportedError(f"the Hopper latent kernel does not take {lack}; the portable one does")
     balances = wanted.persistent is not False and not options.num_splits
@@ -87,8 +99,7 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
         block_k=config.block_k,
         row_tiles=row_tiles,
         page_size=problem.page_size,
-        softcap=options.softcap > 0,
-        chunk=options.attention_chunk,
+        mask=problem.mask,
         batch_block=next(size for size in _BATCH_BLOCKS if size >= batch),
         balances=balances,
         has_parts=problem.packing is not None or q_len < tokens,
@@ -124,10 +135,8 @@ def _hopper_lacks(problem: Problem, columns: _Columns) -> str | None:
         ),
         f"pages that are no multiple of {_LEAST_PAGE}": problem.page_size % _LEAST_PAGE,
         "a cache that is empty, or not aligned to 16 bytes": not (k.numel() and is_aligned(k) and is_aligned(v)),
-        "a window's left side, attention_chunk or cache_leftpad": (
-            problem.has_left_edge or problem.cache.cache_leftpad is not None
-        ),
-        "a softcap, or a softmax_scale that is not positive": options.softcap or options.softmax_scale <= 0,
+        "a window's left side": problem.has_left_edge,
+        "a softmax_scale that is not positive": options.softmax_scale <= 0,
     }
     return next((what for what, applies in lacks.items() if applies), None)
 

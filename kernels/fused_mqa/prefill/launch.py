@@ -1,18 +1,19 @@
-"""Takes a checked prefill problem to the kernels of one path."""
+"""The stages that take a checked problem to the prefill kernels of one path."""
 
 import functools
-from collections.abc import Callable, Hashable
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-import torch
-
-from fused_mqa.call.problem import UNBOUNDED, Problem, Results
+from fused_mqa.call import features
+from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3, is_aligned
-from fused_mqa.common import rope, unowned
+from fused_mqa.call.values import UNBOUNDED
+from fused_mqa.common import padding_rows, rope
 from fused_mqa.common.devices import Limits
-from fused_mqa.common.launcher import kind_of
+from fused_mqa.common.scores import scores_of
 from fused_mqa.common.sequences import tables_of
+from fused_mqa.common.stages import Stage, Work
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.formats.operands import Fp8Factors, Operands
 from fused_mqa.formats.prepare import prepare
@@ -22,15 +23,18 @@ from fused_mqa.prefill.hopper import tiling
 from fused_mqa.prefill.hopper.tiling import Tiles
 from fused_mqa.prefill.target import Target
 
+SUPPORTS = features.SHARED | {
+    *features.tensors_of("packing", "cache", "rotary", "descales"),
+    *("e4m3", "format", "head_dim_v"),
+}
+
 
 def configure(
     problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool, listed: bool = False, page_size: int = 0
 ) -> Tiles:
     """Fills in what `wanted` leaves open. See `tiling.configure` for the last two."""
-    if problem.q.shape[1] * problem.group >= UNBOUNDED:
-        raise UnsupportedError(
-            f"q has {problem.q.shape[1] * problem.group} rows a KV head; the limit is {UNBOUNDED - 1}"
-        )
+    if (rows := problem.q.shape[1] * problem.group) >= UNBOUNDED:
+        raise UnsupportedError(f"q has {rows} rows a KV head; the limit is {UNBOUNDED - 1}")
     if hopper:
         return tiling.configure(problem, wanted, gpu, listed, page_size)
     return Tiles(portable.configure(problem, wanted or KernelConfig(), gpu.shared_bytes))
@@ -44,59 +48,76 @@ def _hopper() -> ModuleType:
     return launch
 
 
-class Prefill:
-    """The launches for problems of any length that take these tiles and have one `layout`."""
-
-    def __init__(self, problem: Problem, tiles: Tiles) -> None:
-        hopper, options = tiles.spec is not None, problem.options
-        self._attend: Callable[..., Any] = functools.partial(portable.launch, tiles.config)
-        if hopper:
-            self._attend = _hopper().HopperLaunch(problem, tiles)
-        self._reads_in_place = _are_aligned(problem)
-        self._writes_out = problem.out is not None and is_aligned(problem.out)
-        self._out_dtype, self._wants_lse = problem.out_dtype, options.return_softmax_lse
-        self._has_gaps = problem.has_gaps
-        self._operands: Callable[[Problem], Operands] = functools.partial(_in_16_bits, problem.logit_factors)
-        if options.fp8 or options.qk_int8:
-            make = repack if problem.k.dtype == E4M3 else prepare
-            self._operands = functools.partial(make, round_q=not (hopper and tiles.spec.rotates_q))
-
-    @staticmethod
-    def layout(problem: Problem) -> Hashable:
-        """All that the launches build in of their problem's shapes and strides."""
-        out, packing = problem.out, problem.packing
-        out_layout = None if out is None else (is_aligned(out), *map(kind_of, out.stride()))
-        tables = packing and tuple([x.stride() for x in packing if x is not None])
-        return _are_aligned(problem), out_layout, tables, problem.sinks is not None and problem.sinks.stride()
-
-    def __call__(self, problem: Problem) -> Results:
-        q = problem.q
-        out = problem.out if self._writes_out else q.new_empty(problem.out_shape, dtype=self._out_dtype)
-        lse = q.new_empty(problem.lse_shape, dtype=torch.float32) if self._wants_lse else None
-        if self._has_gaps:
-            unowned.cleared(out, lse)
-        if not self._reads_in_place:
-            problem = problem.aligned()
-        self._attend(
-            problem, self._operands(problem), Target(tables_of(problem), out, lse, unowned.out_rows(problem, out))
-        )
-        return out, lse
-
-    def start(self, problem: Problem, target: Target) -> Callable[[], None] | None:
-        """For a part of a call, whose tensors are aligned. Returns the launch that completes it, if one is needed."""
-        return self._attend(problem, self._operands(problem), target)
-
-
-def _are_aligned(problem: Problem) -> bool:
+def are_aligned(problem: Problem) -> bool:
     return is_aligned(problem.q) and is_aligned(problem.k) and is_aligned(problem.v)
 
 
-def _in_16_bits(logit_factors: tuple[float, float], problem: Problem) -> Operands:
+def stages(
+    problem: Problem, tiles: Tiles, *, copies: int = 0, shortest: int | None = None, clears: bool = True
+) -> list[Stage]:
+    """They serve problems of any length that take these tiles, and write into an aligned output.
+
+    With `copies`, they take `Work.copied`, which has so many sequences. Sequences of under `shortest` queries are
+    another kernel's. With `clears`, it falls to them to clear the rows of no sequence.
+    """
+    features.require(problem.features, SUPPORTS, "the prefill kernel")
+    own, options = _Prefill(problem, tiles, copies, shortest, clears), problem.options
+    is_plain = problem.rotary is None and problem.descales is None and not (options.fp8 or options.qk_int8)
+    found = [] if is_plain and own.reads_in_place else [Stage("copy", own.convert)]
+    if tiles.spec is None or not tiles.spec.listed:
+        return [*found, Stage("attend", own.attend)]
+    return [*found, Stage("schedule", own.schedule), Stage("attend", own.attend), Stage("combine", own.combine)]
+
+
+class _Prefill:
+    def __init__(self, problem: Problem, tiles: Tiles, copies: int, shortest: int | None, clears: bool) -> None:
+        self._problem = attrgetter("copied" if copies else "problem")
+        self._shortest, self._clears = shortest, clears and problem.packs_q
+        self.reads_in_place = problem.cache is not None or are_aligned(problem)
+        self._attend: Any = functools.partial(portable.launch, tiles.config)
+        self._list: Any = None
+        self._list_key: Any = self
+        if tiles.spec is not None:
+            self._attend = _hopper().HopperLaunch(problem, tiles)
+            if tiles.spec.listed:
+                self._list = _hopper().WorkList(problem, self._attend, copies or problem.sequences)
+                # A list over the cache itself follows from the lengths alone, so any plan with its kernel can use it.
+                self._list_key = self._list if copies else self._list.kernel
+        self._operands: Any = _in_16_bits
+        if problem.options.fp8 or problem.options.qk_int8:
+            make = repack if problem.k.dtype == E4M3 else prepare
+            self._operands = functools.partial(make, round_q=not (tiles.spec and tiles.spec.rotates_q))
+
+    def convert(self, work: Work) -> None:
+        problem = self._problem(work)
+        work.held[self._operands] = self._operands(problem if self.reads_in_place else problem.aligned())
+
+    def schedule(self, work: Work) -> None:
+        if self._list_key not in work.held:
+            problem = self._problem(work)
+            work.held[self._list_key] = self._list.make(problem, tables_of(problem, self._shortest))
+
+    def attend(self, work: Work) -> None:
+        problem, held = self._problem(work), work.held
+        operands = held.pop(self._operands, None) or Operands(problem.q, problem.k, problem.v, scores_of(problem))
+        rows = padding_rows.out_rows(work.out) if self._clears else None
+        if self._list is None:
+            self._attend(problem, operands, Target(tables_of(problem, self._shortest), work.out, work.lse, rows))
+        else:
+            listed = held[self._list_key]
+            self._attend(problem, operands, Target(listed.tables, work.out, work.lse, rows), listed)
+            held[self] = operands
+
+    def combine(self, work: Work) -> None:
+        self._list.merge(work.held[self._list_key], work.out, work.lse, work.held.pop(self).scores)
+
+
+def _in_16_bits(problem: Problem) -> Operands:
     q, k = rope.rotate(problem) if problem.rotary else (problem.q, problem.k)
     if problem.descales is None:
-        return Operands(q, k, problem.v, *logit_factors)
+        return Operands(q, k, problem.v, scores_of(problem))
     q_descale, qk_scale, v_scale = problem.descales
     if q_descale is not None:
         qk_scale = q_descale if qk_scale is None else q_descale * qk_scale
     qk_scale, v_scale = (None if x is None else x.contiguous() for x in (qk_scale, v_scale))
-    return Operands(q, k, problem.v, *logit_factors, Fp8Factors(v_scale=v_scale, qk_scale=qk_scale))
+    return Operands(q, k, problem.v, scores_of(problem), Fp8Factors(v_scale=v_scale, qk_scale=qk_scale))

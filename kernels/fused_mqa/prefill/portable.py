@@ -6,13 +6,15 @@ import triton
 import triton.language as tl
 
 from fused_mqa.call.problem import Problem
-from fused_mqa.call.storage import contiguous
-from fused_mqa.common import devices, rows, sequences, unowned
+from fused_mqa.common import devices, padding_rows, rows, sequences
+from fused_mqa.common import scores as scoring
 from fused_mqa.common.integers import cdiv
 from fused_mqa.common.launcher import kernel
-from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink, dot, narrow, tanh, widen
-from fused_mqa.common.rows import Strided
+from fused_mqa.common.mask import hide, highest_key, k_block_range, lowest_key
+from fused_mqa.common.primitives import LN_2, LOG2_E, dot, narrow, widen
+from fused_mqa.common.scores import Scores
 from fused_mqa.common.sequences import Batch, Span, Tables
+from fused_mqa.common.tensors import View, row_starts, stored, strided
 from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
 from fused_mqa.formats import codes
 from fused_mqa.formats.codes import CODES_PER_OCTAVE, LOG2_GAIN, MAX_CODE, REFERENCE_CODE
@@ -28,15 +30,14 @@ _WIDEST_OUT = 256
 class _Queries(NamedTuple):
     q: tl.tensor
     scale: tl.tensor
-    cap: tl.tensor
     lowest: tl.tensor
     """Each row's first visible key."""
     highest: tl.tensor
 
 
 class _Keys(NamedTuple):
-    k: Strided
-    v: Strided
+    k: View
+    v: View
     span: Span
     prepared: tl.tensor
     """In 8 bits, the sequence's first block."""
@@ -54,7 +55,7 @@ class _Keys(NamedTuple):
 
 @triton.jit
 def _load_16bit(
-    x: Strided, keys: _Keys, key: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr, dtype: tl.constexpr,
+    x: View, keys: _Keys, key: tl.tensor, head_dim: tl.constexpr, dim: tl.constexpr, dtype: tl.constexpr,
     masked: tl.constexpr, first_column: tl.tensor = 0,
 ) -> tl.tensor:  # fmt: skip
     """An e4m3 cache is widened to `dtype`."""
@@ -62,7 +63,7 @@ def _load_16bit(
     inside = column < head_dim
     if masked:
         inside &= ((key >= keys.lowest) & (key < keys.span.length))[:, None]
-    return widen(tl.load(rows.starts(x, keys.span, key, keys.head) + column, mask=inside, other=0.0), dtype)
+    return widen(tl.load(row_starts(x, keys.span, key, keys.head) + column, mask=inside, other=0.0), dtype)
 
 
 @triton.jit
@@ -92,6 +93,7 @@ def _load_8bit(
 def _attend(
     state: tl.tuple,
     queries: _Queries,
+    scores: Scores,
     keys: _Keys,
     first: tl.tensor,
     stop: tl.tensor,
@@ -99,7 +101,6 @@ def _attend(
     v_size: tl.constexpr,
     head_dim: tl.constexpr,
     v_dim: tl.constexpr,
-    softcap: tl.constexpr,
     masked: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds blocks `first` to `stop` - 1 to the running maximum, sum of weights and output."""
@@ -121,11 +122,9 @@ def _attend(
                     keys.v, keys, v_key, v_dim, out_dim, keys.v.data.dtype.element_ty, masked, keys.first_column
                 )
             logits = tl.dot(queries.q, tl.trans(k)).to(tl.float32) * (queries.scale * k_scale)
-        if softcap:
-            logits = tanh(logits) * queries.cap
+        logits = scoring.logits(logits, scores)
         if masked:
-            visible = (key[None, :] >= queries.lowest[:, None]) & (key[None, :] <= queries.highest[:, None])
-            logits = tl.where(visible, logits, float("-inf"))
+            logits = hide(logits, key[None, :], queries.lowest[:, None], queries.highest[:, None])
         new_top = tl.maximum(top, tl.max(logits, 1))
         shrink, top = tl.exp2(top - new_top), new_top
         if not fp8:
@@ -150,17 +149,15 @@ def _attend(
 
 @triton.jit(do_not_specialize=[*rows.SIZES, "group", "left", "right", "k_slots"])
 def prefill_kernel(
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    out: Strided,
+    q: View,
+    k: View,
+    v: View,
+    out: View,
     lse: tl.tensor,
-    sinks: tl.tensor,
-    out_rows: unowned.OutRows,
+    out_rows: padding_rows.OutRows,
     tables: Tables,
     factors: Fp8Factors,
-    scale: tl.tensor,
-    cap: tl.tensor,
+    scores: Scores,
     count: tl.tensor,
     q_rows: tl.tensor,
     k_rows: tl.tensor,
@@ -178,13 +175,12 @@ def prefill_kernel(
     dim: tl.constexpr,
     out_dim: tl.constexpr,
     window: tl.constexpr,
-    chunk: tl.constexpr,
-    softcap: tl.constexpr,
+    mask: tl.constexpr,
 ) -> None:
     batch, slots = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // (heads // packed_heads)
     first_column = tl.program_id(1) * out_dim if v_dim > out_dim else 0
     if out_rows is not None:
-        unowned.clear(out_rows, lse, tables.cu_q, count, q_rows, heads, first_column + tl.arange(0, out_dim))
+        padding_rows.clear(out_rows, lse, tables.cu_q, count, q_rows, heads, first_column + tl.arange(0, out_dim))
     # Last tokens first: under a causal mask they take longest.
     slot, first_head = slots - 1 - tl.program_id(0) % slots, tl.program_id(0) // slots * packed_heads
     sequence, span, first, offset = rows.piece(batch, slot, block_q, True, packed_heads)
@@ -198,21 +194,22 @@ def prefill_kernel(
 
     k_span, kv_head = sequences.keys(batch, sequence), first_head // group
     sequence_head = sequence * (heads // group) + kv_head
+    scale = scores.scale
     if factors.qk_scale is not None:
         scale *= tl.load(factors.qk_scale + sequence_head)
     prepared = sequence * 0
     if factors.k_scale is None:
-        q_tile = tl.load(rows.starts(q, span, token, head) + column, mask=inside, other=0.0)
+        q_tile = tl.load(row_starts(q, span, token, head) + column, mask=inside, other=0.0)
     else:  # rows past the end repeat the last, and are not stored
-        q_tile = tl.load(rows.starts(q, span, tl.minimum(token, span.length - 1), head) + column)
+        q_tile = tl.load(row_starts(q, span, tl.minimum(token, span.length - 1), head) + column)
         scale = tl.load(factors.q_scale + row_offsets, mask=exists, other=0.0)[:, None] * scale
         prepared = sequences.first_slot(tables.cu_k, k_rows, sequence, _FP8_BLOCK)
-    highest = tl.minimum(sequences.highest_key(token + offset, right, chunk), k_span.length - 1)
-    queries = _Queries(q_tile, scale, cap, sequences.lowest_key(token + offset, left, chunk), highest)
+    highest = tl.minimum(highest_key(token + offset, right, mask), k_span.length - 1)
+    queries = _Queries(q_tile, scale, lowest_key(token + offset, left, mask), highest)
     first_token, last_token = first // packed_heads, tl.minimum((first + block_q - 1) // packed_heads, span.length - 1)
-    lowest = sequences.lowest_key(first_token + offset, left, chunk)
+    lowest = lowest_key(first_token + offset, left, mask)
     keys = _Keys(k, v, k_span, prepared, lowest, kv_head, heads // group, k_slots, factors.k_scale, first_column)
-    blocks = sequences.visible_blocks(first_token, last_token, span.length, k_span.length, left, right, chunk, block_k)
+    blocks = k_block_range(first_token, last_token, span.length, k_span.length, left, right, mask, block_k)
 
     # The maximum starts finite, so that a row with every key masked subtracts no infinity from another.
     state = (
@@ -222,26 +219,24 @@ def prefill_kernel(
     )
     start, stop, whole_first, whole_stop = blocks
     if window:
-        state = _attend(state, queries, keys, start, whole_first, block_k, block_v, head_dim, v_dim, softcap, True)
-    state = _attend(state, queries, keys, whole_first, whole_stop, block_k, block_v, head_dim, v_dim, softcap, False)
-    state = _attend(state, queries, keys, whole_stop, stop, block_k, block_v, head_dim, v_dim, softcap, True)
+        state = _attend(state, queries, scores, keys, start, whole_first, block_k, block_v, head_dim, v_dim, True)
+    state = _attend(state, queries, scores, keys, whole_first, whole_stop, block_k, block_v, head_dim, v_dim, False)
+    state = _attend(state, queries, scores, keys, whole_stop, stop, block_k, block_v, head_dim, v_dim, True)
     top, total, result = state
 
     empty = total == 0
     total = tl.where(empty, 1.0, total)
     result /= total[:, None]
     if factors.v_scale is not None:
-        result *= tl.load(factors.v_scale + sequence_head)
+        result *= tl.where(empty, 0.0, tl.load(factors.v_scale + sequence_head))[:, None]
     gain: tl.constexpr = 0.0 if factors.k_scale is None or factors.v_scale is None else LOG2_GAIN
     row_lse = tl.where(empty, float("-inf"), top + tl.log2(total) - gain)
     if factors.q_shift is not None:
         row_lse += tl.load(factors.q_shift + row_offsets, mask=exists, other=0.0) * LOG2_E
-    if sinks is not None:
-        kept, row_lse = add_sink(row_lse, tl.load(sinks + head))
-        result *= kept[:, None]
+    result, row_lse = scoring.with_sink(result, row_lse, scores, head)
     column = first_column + tl.arange(0, out_dim)[None, :]
     in_value = exists[:, None] & (column < v_dim)
-    tl.store(rows.starts(out, span, token, head) + column, narrow(result, out.data.dtype.element_ty), mask=in_value)
+    tl.store(row_starts(out, span, token, head) + column, narrow(result, out.data.dtype.element_ty), mask=in_value)
     if lse is not None:
         tl.store(lse + row_offsets, row_lse * LN_2, mask=exists)
 
@@ -303,18 +298,18 @@ def _out_dim(problem: Problem) -> int:
 def launch(config: KernelConfig, problem: Problem, operands: Operands, target: Target) -> None:
     assert config.block_q and config.num_warpgroups and config.prefetch
     packed_heads, options = problem.group if config.pack_gqa else 1, problem.options
-    kv = map(rows.strided, operands[1:3]) if options.fp8 else rows.stored(problem, operands.k, operands.v)
+    kv = map(strided, operands[1:3]) if options.fp8 else stored(problem, operands.k, operands.v)
     out_dim = _out_dim(problem)
     tiles = problem.q_slots(config.block_q, packed_heads) * (problem.heads // packed_heads)
     kernel(
         prefill_kernel,
         *(config.block_q, config.block_k, config.block_v or config.block_k, packed_heads),
         *(problem.head_dim, problem.v_dim, problem.tile_dim, out_dim),
-        *(problem.has_left_edge, options.attention_chunk, options.softcap > 0),
+        *(problem.has_left_edge, problem.mask),
         num_warps=4 * config.num_warpgroups,
         num_stages=config.prefetch,
     )[tiles, cdiv(problem.v_dim, out_dim)](
-        *(rows.strided(operands.q), *kv, rows.strided(target.out), target.lse, contiguous(problem.sinks)),
-        *(target.unowned, target.tables, operands.factors, operands.scale, operands.cap),
+        *(strided(operands.q), *kv, strided(target.out), target.lse),
+        *(target.padding_rows, target.tables, operands.factors, operands.scores),
         *(*problem.sizes, problem.heads, problem.group, *problem.reach, operands.k.shape[0]),
     )

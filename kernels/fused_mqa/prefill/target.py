@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fused_mqa.common.padding_rows import OutRows
 from fused_mqa.common.sequences import Tables
-from fused_mqa.common.unowned import OutRows
 
 
 class Target(NamedTuple):
     tables: Tables
     out: Tensor
     lse: Tensor | None
-    unowned: OutRows | None
+    padding_rows: OutRows | None
     """Given if it falls to this launch to clear the rows of no sequence."""

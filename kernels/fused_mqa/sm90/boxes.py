@@ -9,7 +9,7 @@ instead would fault, since a clipped load touches it.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fused_mqa.config import UnsupportedError
-from fused_mqa.sm90.compat import descriptor_like, reinterpret, tma_load, tma_store
+from fused_mqa.sm90.compat import descriptor_fields, descriptor_of, reinterpret, tma_load, tma_store
 
 _EDGE_ROWS = 2**30
 _EDGE = gl.constexpr(_EDGE_ROWS)
@@ -27,40 +27,55 @@ _LONGEST_AXIS = 0x7FFF0000
 
 class Boxes(NamedTuple):
     descriptor: tma.tensor_descriptor
-    per_entry: gl.tensor
+    stride_batch: gl.tensor
     """Steps along `stop` from one batch entry to the next."""
-    per_row: gl.tensor
+    stride_row: gl.tensor
+
+
+class Box(NamedTuple):
+    """What one copy moves."""
+
+    dtype: torch.dtype
+    rows: int
+    heads: int
+    columns: int
 
 
 @functools.cache
-def template(dtype: torch.dtype, rows: int, heads: int, columns: int) -> TensorDescriptor:
-    """For boxes of rows x heads x columns."""
-    layout = gl.NVMMASharedLayout(min(columns * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
-    base = torch.empty(0, dtype=dtype, device="cpu")
-    return TensorDescriptor(base, [1] * 5, [16, 16, 16, 16, 1], [1, 1, rows, heads, columns], layout)
+def _blank(box: Box) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(min(box.columns * box.dtype.itemsize, 128), 8 * box.dtype.itemsize, rank=5)
+    base = torch.empty(0, dtype=box.dtype, device="cpu")
+    return TensorDescriptor(base, [1] * 5, [16, 16, 16, 16, 1], [1, 1, *box[1:]], layout)
 
 
-def describe(x: torch.Tensor, template: TensorDescriptor) -> tuple[TensorDescriptor, int, int]:
+def describe(x: torch.Tensor, box: Box) -> tuple[TensorDescriptor, int, int]:
     """The fields of the `Boxes` in `x`, which is [entry, row, head, dim]. Missing columns read as zeros."""
-    (entries, length, heads, dim), (entry_step, row_step, head_step, _) = x.shape, x.stride()
+    (entries, length, heads, dim), (stride_batch, stride_row, stride_head, _) = x.shape, x.stride()
     # An axis of size 1 may have any stride in PyTorch, but not in TMA.
-    entry_step, row_step = entry_step if entries > 1 else 0, row_step if length > 1 else dim
-    unit = math.gcd(entry_step, row_step)
-    per_entry, per_row = entry_step // unit, row_step // unit
-    if entries * per_entry + length * per_row >= _LONGEST_AXIS:
+    strides = stride_batch if entries > 1 else 0, stride_row if length > 1 else dim, stride_head if heads > 1 else dim
+    fields, stride_batch, stride_row = _geometry(box, heads, dim, *strides)
+    if entries * stride_batch + length * stride_row >= _LONGEST_AXIS:
         raise UnsupportedError(
             f"a tensor with strides {x.stride()} spans more than TMA can address; make it contiguous"
         )
+    return descriptor_of(fields, x), stride_batch, stride_row
+
+
+@functools.lru_cache(maxsize=256)
+def _geometry(
+    box: Box, heads: int, dim: int, stride_batch: int, stride_row: int, stride_head: int
+) -> tuple[dict[str, Any], int, int]:
+    unit = math.gcd(stride_batch, stride_row)
     shape = [_LONGEST_AXIS, _LONGEST_AXIS, _EDGE_ROWS, heads, dim]
-    strides = [2**34 - row_step, unit, row_step, head_step if heads > 1 else dim, 1]
-    return descriptor_like(template, x, shape, strides), per_entry, per_row
+    fields = descriptor_fields(_blank(box), shape, [2**34 - stride_row, unit, stride_row, stride_head, 1])
+    return fields, stride_batch // unit, stride_row // unit
 
 
 @gluon.jit
 def matrices(
     count: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr, dtype: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """Buffers with the swizzle of a `template` of that many columns."""
+    """Buffers with the swizzle of a `Box` of that many columns."""
     bits: gl.constexpr = dtype.primitive_bitwidth
     layout: gl.constexpr = gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits)
     return gl.allocate_shared_memory(dtype, [count, rows, columns], layout)
@@ -78,7 +93,7 @@ def _corner(boxes: Boxes, entry: gl.tensor, row: gl.tensor, end: gl.tensor) -> t
     """The box's place along `stop` and along the row axis."""
     rows: gl.constexpr = boxes.descriptor.block_type.shape[2]
     stop = min(row + rows, end)
-    return entry * boxes.per_entry + stop * boxes.per_row, _EDGE - (stop - row)
+    return entry * boxes.stride_batch + stop * boxes.stride_row, _EDGE - (stop - row)
 
 
 @gluon.jit
@@ -129,7 +144,7 @@ def load_pieces(
     """Fills `buffer` from several boxes. Lane i has the place of box i and, unless all are whole, its valid rows."""
     size: gl.constexpr = boxes.descriptor.block_type.shape[2]
     lane = gl.arange(0, 32, entries.type.layout)
-    stops = entries * boxes.per_entry + (rows + (size if counts is None else counts)) * boxes.per_row
+    stops = entries * boxes.stride_batch + (rows + (size if counts is None else counts)) * boxes.stride_row
     _expect(full, buffer, tail)
     if counts is None:
         for i in gl.static_range(buffer.shape[0] // size):

@@ -1,5 +1,7 @@
 """What differs between releases of Gluon, and every use of one of its internals."""
 
+from typing import Any
+
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -8,7 +10,16 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fused_mqa.common.compat import RELEASE
 
-__all__ = ["COPIES_OPERANDS", "async_load", "barrier", "descriptor_like", "reinterpret", "tma_load", "tma_store"]
+__all__ = [
+    "COPIES_OPERANDS",
+    "async_load",
+    "barrier",
+    "descriptor_fields",
+    "descriptor_of",
+    "reinterpret",
+    "tma_load",
+    "tma_store",
+]
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
@@ -19,9 +30,14 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 COPIES_OPERANDS = gl.constexpr(RELEASE >= (3, 9))
 
 
-def descriptor_like(template: TensorDescriptor, base: Tensor, shape: list[int], strides: list[int]) -> TensorDescriptor:
+def descriptor_fields(like: TensorDescriptor, shape: list[int], strides: list[int]) -> dict[str, Any]:
+    """`encoded` is where `common.compat` keeps what the driver made of them, for each address."""
+    return like.__dict__ | {"shape": shape, "strides": strides, "encoded": {}}
+
+
+def descriptor_of(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:
     """Skips Triton's checks, which take as long as a short kernel. The driver makes its own of what is new."""
     descriptor = object.__new__(TensorDescriptor)
-    descriptor.__dict__ = template.__dict__.copy()
-    descriptor.base, descriptor.shape, descriptor.strides = base, shape, strides
+    descriptor.__dict__ = fields.copy()
+    descriptor.base = base
     return descriptor

@@ -143,11 +143,6 @@ def narrow(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def tanh(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], dtype=gl.float32, is_pure=True, pack=1)
-
-
-@gluon.jit
 def fma_halves(x: gl.tensor, factor: gl.constexpr, addend: gl.constexpr) -> gl.tensor:
     """In float16, two at a time."""
     operands = [x, gl.full_like(x, factor), gl.full_like(x, addend)]

@@ -10,7 +10,7 @@ import torch
 from fused_mqa import attention, attention_varlen, fused_mqa_kernel
 from fused_mqa.call import checks
 from fused_mqa.dispatch import plan_cache
-from fused_mqa.dispatch.plan import Planner
+from fused_mqa.dispatch.planner import Planner
 from tests.fused_mqa.prefill.cases import (
     LAYOUTS,
     PATHS,
@@ -67,7 +67,7 @@ def test_nothing_kept_holds_a_tensor(function, options, device):
 def test_a_new_length_needs_no_new_variant_but_is_checked(function, device):
     q, k, v = Case(3, 40).tensors(device)
     function(q, k, v)
-    with mock.patch.object(checks, "check_traits", side_effect=AssertionError("checked again")):
+    with mock.patch.object(checks, "check_static", side_effect=AssertionError("checked again")):
         for length in (1, 17):
             qkv = q[:, :2], k[:, :length], v[:, :length]
             assert rel_error(function(*qkv), exact_attention(*qkv)) < 1e-3

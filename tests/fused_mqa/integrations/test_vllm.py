@@ -12,7 +12,7 @@ import torch
 
 from fabench import vllm_plugin
 from fused_mqa import UnsupportedError
-from fused_mqa.dispatch import plan
+from fused_mqa.dispatch import planner
 from tests.fused_mqa.integrations import fake_vllm
 from tests.fused_mqa.integrations.fake_vllm import PAGE, attend_each, config, metadata
 from tests.fused_mqa.prefill.cases import rel_error
@@ -115,7 +115,7 @@ def test_a_kernel_that_fails_raises(build, serve, monkeypatch, fresh_plans):
         raise RuntimeError("no launch")
 
     monkeypatch.delenv("FUSED_MQA_FALLBACK")
-    monkeypatch.setattr(plan.Planner, "bind", lambda *_: fail)
+    monkeypatch.setattr(planner.Planner, "bind", lambda *_: fail)
     with pytest.raises(RuntimeError, match="no launch"):
         serve(build(), DRAFTS)
 

@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fused_mqa.call.problem import UNBOUNDED
+from fused_mqa.call.features import Options, summary
+from fused_mqa.call.values import UNBOUNDED
 from fused_mqa.decode.arguments import Lengths, Sizes
 from fused_mqa.latent import scheduler
 from fused_mqa.latent.arguments import LatentSpec
@@ -40,7 +41,7 @@ def schedule(device, blocks, workers, tokens=None, q_len=1, heads=16, balances=T
     spec = LatentSpec(
         **dict.fromkeys(LatentSpec.__annotations__, 0)
         | {"heads": heads, "group": heads, "block_q": 1024, "block_k": 64, "row_tiles": 1, "batch_block": 128}
-        | {"balances": balances, "has_parts": tokens is not None}
+        | {"balances": balances, "has_parts": tokens is not None, "mask": summary(Options()).mask}
     )
     cached, offsets = (
         None if x is None else torch.tensor(x, dtype=torch.int32, device=device)

@@ -75,7 +75,7 @@ def _step(
     is_masked = (tile < job.whole_first) | (tile >= job.whole_stop)
     corner = job.first_key + half * TILE, job.diagonal + tile * TILE, job.k_len
     scores = warpgroup_mma_wait(1, deps=[scores])
-    weights, slope = weigh(scores, lse, is_masked, *corner, logits, spec.softcap, spec.chunk)
+    weights, slope = weigh(scores, lse, is_masked, *corner, logits, spec.mask)
     operand = gl.convert_layout(ptx.narrow(weights, q.dtype), as_operand, assert_trivial=True)
     v_pending = warpgroup_mma(operand, d_out, d_v, is_async=True)
 

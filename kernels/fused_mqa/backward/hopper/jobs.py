@@ -18,6 +18,7 @@ from triton.experimental.gluon import language as gl
 from fused_mqa.backward.hopper.weights import Logits
 from fused_mqa.backward.preprocess import TILE, first_tile
 from fused_mqa.common import rows, sequences
+from fused_mqa.common.mask import q_block_range
 from fused_mqa.common.sequences import Batch, Span
 from fused_mqa.sm90 import mailbox, ptx
 
@@ -74,8 +75,8 @@ def locate(
     sequence, keys, first, _ = rows.piece(batch, slot, KEYS, False)
     queries = sequences.queries(batch, sequence)
     reach = queries.length, keys.length, logits.left, logits.right
-    seen = sequences.watching_blocks(first, KEYS, *reach, spec.chunk, TILE)
-    led = sequences.watching_blocks(first + KEYS, KEYS, *reach, spec.chunk, TILE)
+    seen = q_block_range(first, KEYS, *reach, spec.mask, TILE)
+    led = q_block_range(first + KEYS, KEYS, *reach, spec.mask, TILE)
     job = Job(
         seen.stop - seen.first, seen.first if spec.ordered else seen.stop - 1, seen.whole_first, seen.whole_stop,
         first, keys.length, keys.length - queries.length,

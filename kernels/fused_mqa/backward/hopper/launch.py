@@ -1,7 +1,6 @@
 """Launches the Hopper backward kernel, and makes gradients of its sums."""
 
 import functools
-from dataclasses import astuple
 
 import torch
 import triton.language as tl
@@ -14,9 +13,10 @@ from fused_mqa.backward.hopper.kernel import REGISTERS, BackwardSpec, backward_k
 from fused_mqa.backward.hopper.sums import unpack_kernel
 from fused_mqa.backward.preprocess import TILE, shared_arguments
 from fused_mqa.call.problem import Problem
-from fused_mqa.common import devices, rows
+from fused_mqa.common import devices
 from fused_mqa.common.launcher import Kernel, kernel
 from fused_mqa.common.sequences import tables_of
+from fused_mqa.common.tensors import strided
 from fused_mqa.sm90 import boxes
 
 _L2_SHARE = 0.65
@@ -24,14 +24,14 @@ _L2_SHARE = 0.65
 
 @functools.cache
 def _kernel(spec: BackwardSpec) -> Kernel:
-    constants = BackwardSpec(*map(tl.constexpr, astuple(spec)))
+    constants = BackwardSpec(*map(tl.constexpr, vars(spec).values()))
     return kernel(backward_kernel, constants, **{"num_warps": 8} if spec.wide else {"maxnreg": REGISTERS})
 
 
 def launch(problem: Problem, d_out: Tensor, stats: Tensor, d_q: Tensor | None, d_k: Tensor, d_v: Tensor) -> None:
     """Only heads wider than 128 can do without `d_q`."""
     options, heads, dim, q_slots = problem.options, problem.heads, problem.tile_dim, stats.shape[1]
-    spec = BackwardSpec(dim > 128, options.deterministic, options.softcap > 0, options.attention_chunk)
+    spec = BackwardSpec(dim > 128, options.deterministic, problem.mask)
     keys = TILE.value if spec.wide else KEYS.value
     k_slots = problem.k_slots(keys)
     # A job has one query head, so that one KV head fills the GPU. A group's shares of dK and dV are added by atomics
@@ -45,7 +45,7 @@ def launch(problem: Problem, d_out: Tensor, stats: Tensor, d_q: Tensor | None, d
     if not spec.wide:
         counters = stats.new_zeros(4 + heads * q_slots * spec.ordered, dtype=torch.int32)
         tickets, turns = counters, counters[4:] if spec.ordered else None
-    box, jobs = boxes.template(problem.q.dtype, TILE.value, 1, dim), k_slots * heads
+    box, jobs = boxes.Box(problem.q.dtype, TILE.value, 1, dim), k_slots * heads
     _kernel(spec)[(jobs if spec.wide else min(jobs, devices.limits(stats.device).sms),)](
         *(field for x in (problem.q, problem.k, problem.v, d_out) for field in boxes.describe(x, box)),
         TensorDescriptor.from_tensor(stats.flatten(), [TILE.value], NVMMASharedLayout(0, 32, rank=1)),
@@ -59,7 +59,7 @@ def launch(problem: Problem, d_out: Tensor, stats: Tensor, d_q: Tensor | None, d
         slots, slot_rows = (q_slots, TILE.value) if of_queries else (k_slots, keys)
         _, _, own_heads, width = gradient.shape
         kernel(unpack_kernel, of_queries, slot_rows, width, dim)[(slots * slot_rows // TILE.value * own_heads,)](
-            sums, written, rows.strided(gradient), gain, tables_of(problem), *problem.sizes, own_heads, shares
+            sums, written, strided(gradient), gain, tables_of(problem), *problem.sizes, own_heads, shares
         )
 
     if d_q is not None and q_sums is not None:

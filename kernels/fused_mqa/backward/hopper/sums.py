@@ -10,8 +10,8 @@ from triton.experimental.gluon import language as gl
 
 from fused_mqa.backward.preprocess import TILE
 from fused_mqa.common import rows
-from fused_mqa.common.rows import Strided
 from fused_mqa.common.sequences import Batch, Tables
+from fused_mqa.common.tensors import View, row_starts
 from fused_mqa.sm90 import ptx
 
 
@@ -36,7 +36,7 @@ def deliver(sums: gl.tensor, tile: gl.tensor, x: gl.tensor) -> None:
 
 @triton.jit(do_not_specialize=[*rows.SIZES, "shares"])
 def unpack_kernel(
-    sums: tl.tensor, written: tl.tensor, gradient: Strided, gain: tl.tensor, tables: Tables, count: tl.tensor,
+    sums: tl.tensor, written: tl.tensor, gradient: View, gain: tl.tensor, tables: Tables, count: tl.tensor,
     q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, shares: tl.tensor, of_queries: tl.constexpr,
     slot_rows: tl.constexpr, width: tl.constexpr, dim: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -53,4 +53,4 @@ def unpack_kernel(
     # A tile is [8 columns, warp, row, pair of columns, 8 rows, column].
     x = x.reshape(dim // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(TILE, dim)
     token, column = first + tile % per_slot * TILE + tl.arange(0, TILE), tl.arange(0, dim)[None, :]
-    tl.store(rows.starts(gradient, span, token, head) + column, x, (token < span.length)[:, None] & (column < width))
+    tl.store(row_starts(gradient, span, token, head) + column, x, (token < span.length)[:, None] & (column < width))

@@ -22,7 +22,8 @@ from fused_mqa.backward.hopper.producer import Sources, load_tile
 from fused_mqa.backward.hopper.weights import Logits, weigh
 from fused_mqa.backward.preprocess import TILE, first_tile
 from fused_mqa.common import rows, sequences
-from fused_mqa.common.sequences import Batch, Blocks, Span
+from fused_mqa.common.mask import Blocks, q_block_range
+from fused_mqa.common.sequences import Batch, Span
 from fused_mqa.sm90 import boxes, ptx
 from fused_mqa.sm90.compat import barrier
 
@@ -67,9 +68,7 @@ def wide_blocks(
     sequence, keys, first, _ = rows.piece(batch, slot, TILE, False)
     if first < keys.length:
         span = sequences.queries(batch, sequence)
-        seen = sequences.watching_blocks(
-            first, TILE, span.length, keys.length, logits.left, logits.right, spec.chunk, TILE
-        )
+        seen = q_block_range(first, TILE, span.length, keys.length, logits.left, logits.right, spec.mask, TILE)
         place = Place(_uniform_span(span), _uniform_span(keys), ptx.uniform(head))
         q_tiles = ptx.uniform(first_tile(batch, sequence, head, schedule.q_slots))
         k_tile = ptx.uniform(head // schedule.per_sum * schedule.k_slots + slot)
@@ -120,7 +119,7 @@ def _walk(
         is_masked = (tile < seen.whole_first) | (tile >= seen.whole_stop)
         corner = first, tile * TILE + keys.length - place.queries.length, keys.length
         scores = warpgroup_mma_wait(1, deps=[scores])
-        weights, slope = weigh(scores, lse, is_masked, *corner, logits, spec.softcap, spec.chunk)
+        weights, slope = weigh(scores, lse, is_masked, *corner, logits, spec.mask)
         traded_weights.store(ptx.narrow(weights, box.dtype))
 
         mean = stages.stats.index(2 * stage + 1).load(by_query)[None, :]

@@ -11,8 +11,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from fused_mqa.common.addressing import Cache, Descale, View
-from fused_mqa.common.primitives import LOG2_E, log2, reciprocal, tanh
+from fused_mqa.common.mask import hide
+from fused_mqa.common.primitives import log2, reciprocal
+from fused_mqa.common.scores import Scores, logits, shifted_lse
+from fused_mqa.common.tensors import Cache, Descale, View
 from fused_mqa.decode import pieces, scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes, Walk
 from fused_mqa.decode.hopper import ring, rows
@@ -31,15 +33,15 @@ _HEADROOM = gl.constexpr(8)
 @gluon.jit(do_not_specialize=Sizes._fields)
 def attend_to_codes_kernel(
     q: View, cache: Cache, lengths: Lengths, q_descale: Descale, k_descale: Descale, v_descale: Descale,
-    centre: gl.tensor, hadamard: gl.tensor, sinks: gl.tensor, results: Destinations, scale: gl.tensor,
-    softcap: gl.tensor, batch: gl.tensor, q_len: gl.tensor, q_rows: gl.tensor, capacity: gl.tensor, cached: gl.tensor,
+    centre: gl.tensor, hadamard: gl.tensor, scores: Scores, results: Destinations,
+    batch: gl.tensor, q_len: gl.tensor, q_rows: gl.tensor, capacity: gl.tensor, cached: gl.tensor,
     new: gl.tensor, left: gl.tensor, right: gl.tensor, workers: gl.tensor, spec: gl.constexpr,
 ) -> None:  # fmt: skip
     ptx.declare_flag()
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
     pdl.await_previous_kernel(spec.follows == "")
     rotation = None if hadamard is None else rows.fetch_rotation(hadamard)
-    factors = Factors(q_descale, k_descale, v_descale, centre, rotation, sinks, scale, softcap)
+    factors = Factors(q_descale, k_descale, v_descale, centre, rotation, scores)
     sequences = gl.arange(0, spec.batch_block or 1, batch_layout(spec.batch_block))
     dims = gl.arange(0, DIM, gl.BlockedLayout([1], [32], [4], [0]))
     pieces.attend_to_all(_attend_piece, q, cache, factors, results, lengths, sizes, sequences, dims, spec)
@@ -111,15 +113,10 @@ def _attend_piece(
         scores = warpgroup_mma_wait(0, deps=[scores])
 
         scores = (scores * queries.unit + queries.middle) * k_step
-        if spec.softcap:
-            scores = tanh(scores + queries.shift[None, :]) * (factors.softcap * LOG2_E)
-        scores += log2(v_step)
+        scores = logits(scores, factors.scores, queries.shift[None, :]) + log2(v_step)
         if spec.row_mask:
             keys = (tile * KEYS + gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCT)))[:, None]
-            visible = keys <= row_last[None, :]
-            if spec.starts_late:
-                visible &= keys >= row_first[None, :]
-            scores = gl.where(visible, scores, float("-inf"))
+            scores = hide(scores, keys, row_first[None, :] if spec.starts_late else None, row_last[None, :])
         peaks = gl.max(_by_thread(scores), 0)
         if ptx.any_above(peaks - _like(top, peaks), _HEADROOM):
             raised = gl.maximum(top, gl.convert_layout(gl.max(peaks, 0), EACH_ROW, assert_trivial=True))
@@ -139,6 +136,6 @@ def _attend_piece(
 
     async_copy.wait_group(0)
     barrier()
-    if factors.centre is not None and not spec.softcap:
-        top += queries.shift
+    if factors.centre is not None:
+        top = shifted_lse(top, factors.scores, queries.shift)
     rows.finish(sums, totals, top, factors, results, sizes, row_tile, extent, share, spec)

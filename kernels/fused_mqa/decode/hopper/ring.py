@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from fused_mqa.common.addressing import Cache, View, find_blocks, token_offsets
+from fused_mqa.common.tensors import Cache, View, find_blocks, token_offsets
 from fused_mqa.decode.arguments import Walk
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import boxes, ptx
@@ -82,7 +82,7 @@ def _slots(
     runs = token_offsets(cache, tensor, blocks, _run_starts(tile, KEYS), walk.kv_head)
     within = gl.arange(0, RUN, gl.SliceLayout(0, layout))[None, :]
     offsets = gl.convert_layout(runs, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
-    offsets += within.to(gl.int64) * tensor.token
+    offsets += within.to(gl.int64) * tensor.stride_row
     index = gl.arange(0, RUNS, gl.SliceLayout(1, layout))[:, None] * RUN + within
     present = index < gl.where(tile < walk.end_tile, walk.extent.end - tile * KEYS, 0)
     if spec.starts_late:

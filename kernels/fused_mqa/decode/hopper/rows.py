@@ -7,9 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from fused_mqa.common.addressing import View, row_offsets
-from fused_mqa.common.primitives import LOG2_E, reciprocal
+from fused_mqa.common.primitives import reciprocal
 from fused_mqa.common.sequences import Span
+from fused_mqa.common.tensors import View, row_offsets
 from fused_mqa.decode import pieces
 from fused_mqa.decode.arguments import Destinations, Factors, Sizes, Walk
 from fused_mqa.decode.hopper import ring
@@ -32,7 +32,7 @@ class Queries(NamedTuple):
     unit: gl.tensor
     middle: gl.tensor
     shift: gl.tensor
-    """Its score of the keys' centre, which a softcap, a sink and the LSE notice."""
+    """Its score of the keys' centre."""
 
 
 @gluon.jit
@@ -50,7 +50,7 @@ def _read(q: View, row_tile: RowTile, span: Span, layout: gl.constexpr, spec: gl
     """[dim, row]"""
     tokens, heads = pieces.rows_of(row_tile, gl.arange(0, spec.block_q, gl.SliceLayout(0, layout)), spec)
     dims = gl.arange(0, DIM, gl.SliceLayout(1, layout))[:, None].to(gl.int64)
-    pointers = q.data + row_offsets(q, span.entry, span.start + tokens, heads)[None, :] + dims * q.dim
+    pointers = q.data + row_offsets(q, span.entry, span.start + tokens, heads)[None, :] + dims * q.stride_dim
     return gl.load(pointers, (tokens < span.length)[None, :], other=0.0)
 
 
@@ -73,8 +73,8 @@ def load_queries(
     K: gl.constexpr = spec.format.keys
     PARTS: gl.constexpr = K.parts
     STAGES: gl.constexpr = spec.stages
-    scale = factors.scale / factors.softcap if spec.softcap else factors.scale * LOG2_E
-    if spec.turns_q:
+    scale = factors.scores.scale
+    if spec.hadamard_q:
         x = _read(q, row_tile, walk.extent.queries, _COLUMNS, spec)
         x = _product(factors.hadamard.permute((1, 0)), x, layout, STAGES) * (scale * spec.gain)
     else:
@@ -96,7 +96,7 @@ def load_queries(
 
 
 @gluon.jit
-def _turned_back(sums: gl.tensor, matrix: gl.shared_memory_descriptor) -> gl.tensor:
+def _undo_hadamard(sums: gl.tensor, matrix: gl.shared_memory_descriptor) -> gl.tensor:
     """That is linear, so a partial result can have it done."""
     layout: gl.constexpr = sums.type.layout
     if matrix.dtype == gl.float16:
@@ -118,7 +118,7 @@ def finish(
     total = gl.convert_layout(total, EACH_ROW, assert_trivial=True)
     divisor = gl.where(total == 0, 1, total)
     lse = gl.where(total == 0, float("-inf"), gl.convert_layout(top, EACH_ROW) + gl.log2(divisor))
-    out = ring.in_order(sums) if factors.hadamard is None else _turned_back(sums, factors.hadamard)
+    out = ring.in_order(sums) if factors.hadamard is None else _undo_hadamard(sums, factors.hadamard)
     out = gl.convert_layout(gl.permute(out, (1, 0)), _ROWS)
     out = words.saturated(out * (spec.gain / ring.LEVEL_UNIT / divisor)[:, None], results.out.dtype.element_ty)
     tokens, heads = pieces.rows_of(row_tile, gl.arange(0, spec.block_q, EACH_ROW), spec)

@@ -6,6 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import condition
 
+from fused_mqa.common.sequences import held_to
+from fused_mqa.common.tensors import find_pages
 from fused_mqa.latent import scheduler
 from fused_mqa.latent.hopper.buffers import BLOCK_SLOTS, KEYS, SLOT_COLUMNS, Buffers, stage_of
 from fused_mqa.latent.hopper.work import Work, take
@@ -20,7 +22,9 @@ class Sources(NamedTuple):
     rows: gl.tensor
     """Each sequence's row of the cache or of the page table, or None for its own index."""
     page_table: gl.tensor
-    table_step: gl.tensor
+    stride_table: gl.tensor
+    last_row: gl.tensor
+    last_page: gl.tensor
 
 
 @gluon.jit
@@ -34,8 +38,8 @@ def _first_keys(sources: Sources, block: gl.tensor) -> gl.tensor:
 def _find_entries(sources: Sources, row: gl.tensor, block: gl.tensor, end: gl.tensor, spec: gl.constexpr) -> gl.tensor:
     keys = _first_keys(sources, block)
     if spec.page_size:
-        table = sources.page_table + row.to(gl.int64) * sources.table_step
-        entries = gl.load(table + keys.to(gl.uint32) // spec.page_size, keys < min(end, (block + 1) * KEYS), other=0)
+        exists = keys < min(end, (block + 1) * KEYS)
+        entries = find_pages(sources.page_table, sources.stride_table, row, keys, exists, spec.page_size)
     else:
         entries = gl.zeros_like(keys) + row
     return entries
@@ -51,7 +55,7 @@ def _load_block(
     rows = _first_keys(sources, block)
     counts = None if end is None else gl.minimum(gl.maximum(end - rows, 0), size)
     if spec.page_size:
-        rows = (rows.to(gl.uint32) % spec.page_size).to(gl.int32)
+        entries, rows = held_to(entries, sources.last_page), (rows.to(gl.uint32) % spec.page_size).to(gl.int32)
     for i in gl.static_range(BLOCK_SLOTS):
         buffer, full = pipeline.claim(buffers.latents, BLOCK_SLOTS * n + i)
         boxes.load_pieces(sources.latents, entries, rows, counts, head, buffer, full, column=i * SLOT_COLUMNS)
@@ -65,7 +69,7 @@ def produce(sources: Sources, buffers: Buffers, work: Work, cursor: Cursor, spec
     _, head, _ = scheduler.locate(spec)
     n = gl.to_tensor(0).to(gl.uint32)
     while condition(ptx.uniform(cursor.end - cursor.start) > 0, disable_licm=True):
-        row = cursor.b if sources.rows is None else gl.load(sources.rows + cursor.b)
+        row = cursor.b if sources.rows is None else held_to(gl.load(sources.rows + cursor.b), sources.last_row)
         piece, cursor = take(work, cursor, spec)
         first, stop, end = ptx.uniform(piece.first), ptx.uniform(piece.stop), ptx.uniform(piece.extent.end)
         if first < stop:

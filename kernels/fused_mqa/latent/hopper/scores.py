@@ -13,7 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language import condition
 
-from fused_mqa.common.addressing import View, row_offsets
+from fused_mqa.common.mask import hide
+from fused_mqa.common.scores import Scores
+from fused_mqa.common.tensors import View, row_offsets
 from fused_mqa.decode.arguments import NO_SCORE, Destinations, Sizes
 from fused_mqa.decode.scheduler import Extent, visible_slots
 from fused_mqa.latent import scheduler
@@ -42,8 +44,7 @@ _HEADROOM = gl.constexpr(8)
 class Queries(NamedTuple):
     main: View
     rope: View
-    scale: gl.tensor
-    sinks: gl.tensor
+    scores: Scores
 
 
 @gluon.jit
@@ -132,13 +133,13 @@ def _weigh(
     total = gl.zeros_like(top)
     for block in range(first, first_masked):
         top, total = _weigh_block(
-            _scores(q, buffers, n, block > first, spec), top, total, queries.scale, buffers, n, spec
+            _scores(q, buffers, n, block > first, spec), top, total, queries.scores.scale, buffers, n, spec
         )
         n += 1
     for block in range(first_masked, stop):
         scores = _scores(q, buffers, n, block > first, spec)
-        scores = gl.where((column & ~6) <= limit - block * KEYS, scores, float("-inf"))
-        top, total = _weigh_block(scores, top, total, queries.scale, buffers, n, spec)
+        scores = hide(scores, column & ~6, None, limit - block * KEYS)
+        top, total = _weigh_block(scores, top, total, queries.scores.scale, buffers, n, spec)
         n += 1
     if spec.pingpong:
         announce_weights(n - 1)
@@ -157,7 +158,7 @@ def make_weights(
             top, total, n = _weigh(queries, buffers, n, piece, work.sizes, spec)
             piece, following = take(work, cursor, spec)  # again, so that it has held no registers meanwhile
             offsets = gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))
-            factors = finish_softmax(results, queries.sinks, piece, offsets, top, total, work.sizes, spec)
+            factors = finish_softmax(results, queries.scores, piece, offsets, top, total, work.sizes, spec)
             buffer, full = pipeline.claim(buffers.factors, pieces)
             buffer.store(factors)
             barrier()

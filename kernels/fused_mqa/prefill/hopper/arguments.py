@@ -8,22 +8,14 @@ from fused_mqa.sm90.boxes import Boxes
 from fused_mqa.sm90.pipeline import Ring
 
 
-class Gathered(NamedTuple):
-    """Q or the output, where `spec.gathers`. The steps count 16 bytes."""
-
-    data: gl.tensor
-    per_entry: gl.tensor
-    per_row: gl.tensor
-    per_head: gl.tensor
-
-
 class Sources(NamedTuple):
     q: Any
     """`Boxes`, or None where the consumers gather Q."""
     k: Boxes
     v: Boxes
     page_table: gl.tensor
-    table_step: gl.tensor
+    stride_table: gl.tensor
+    last_page: gl.tensor
 
 
 class Rings(NamedTuple):
@@ -39,19 +31,11 @@ class Rings(NamedTuple):
 
 class Outputs(NamedTuple):
     out: Any
-    """`Boxes` or `Gathered`."""
+    """`Boxes`, or where `spec.gathers` a `View` whose strides count 16 bytes."""
     staging: gl.shared_memory_descriptor
     """A buffer for each warpgroup."""
     lse: gl.tensor
     """[entry, head, row], or None."""
     q_rows: gl.tensor
-    sinks: gl.tensor
     partials: gl.tensor
     """See `merge`."""
-
-
-class Logits(NamedTuple):
-    """A logit, in base 2, is `score * scale`, or with a softcap `tanh(score * scale) * cap`."""
-
-    scale: gl.tensor
-    cap: gl.tensor

@@ -5,9 +5,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from fused_mqa.common.sequences import Blocks
+from fused_mqa.common.mask import Blocks
+from fused_mqa.common.scores import Scores
+from fused_mqa.common.tensors import View
 from fused_mqa.prefill.hopper import epilogue, fp8, gathered, mma, scheduler, softmax
-from fused_mqa.prefill.hopper.arguments import Gathered, Logits, Outputs, Rings
+from fused_mqa.prefill.hopper.arguments import Outputs, Rings
 from fused_mqa.prefill.hopper.fp8 import Scales
 from fused_mqa.prefill.hopper.mainloop import TileContext, mainloop
 from fused_mqa.prefill.hopper.mma import Queries
@@ -19,10 +21,10 @@ from fused_mqa.sm90 import pipeline, ptx
 def consume(
     rings: Rings,
     shape: Shape,
-    logits: Logits,
+    scores: Scores,
     outputs: Outputs,
     scales: Scales,
-    q: Gathered,
+    q: View,
     warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
@@ -32,7 +34,7 @@ def consume(
         mma.pass_turn(warpgroup, spec)
     q_index = gl.to_tensor(0).to(gl.uint32)
     kv_index = q_index
-    weights, sums = softmax.nothing(spec)
+    weights, sums = softmax.initial_state(spec)
     tile = scheduler.read(pipeline.wait(rings.mailbox, q_index))
     blocks, diagonal = _blocks(tile, shape, warpgroup, spec)
     if spec.gathers:
@@ -46,8 +48,10 @@ def consume(
             if spec.gathers:
                 gathered.fetch(q, tile, rings, warpgroup, spec)
         else:
-            queries = _queries(tile, diagonal, rings, q_index, shape, logits, outputs.q_rows, scales, warpgroup, spec)
-            context = TileContext(queries, blocks, rings, shape, scales, staging)
+            queries = _queries(
+                tile, diagonal, rings, q_index, shape, scores.scale, outputs.q_rows, scales, warpgroup, spec
+            )
+            context = TileContext(queries, scores, blocks, rings, shape, scales, staging)
             sums, weights, kv_index = mainloop(context, sums, weights, kv_index, warpgroup, spec)
 
             # The next tile is looked up while the last P x V runs.
@@ -63,7 +67,7 @@ def consume(
             # Read a second time, so that it has held no registers meanwhile.
             finished = scheduler.read(pipeline.peek(rings.mailbox, q_index))
             pipeline.release(rings.mailbox, q_index)
-            epilogue.finish(sums, finished, shape, outputs, staging, scales, warpgroup, spec)
+            epilogue.finish(sums, finished, shape, scores, outputs, staging, scales, warpgroup, spec)
         q_index += 1
     tma.store_wait(0)
     if spec.gathers:
@@ -108,7 +112,7 @@ def _queries(
     rings: Rings,
     q_index: gl.tensor,
     shape: Shape,
-    logits: Logits,
+    scale: gl.tensor,
     q_rows: gl.tensor,
     scales: Scales,
     warpgroup: gl.constexpr,
@@ -116,7 +120,7 @@ def _queries(
 ) -> Queries:
     q, phase = rings.q.buffers.index(warpgroup), diagonal * 0
     if scales.qk is not None:
-        logits = Logits(logits.scale * gl.load(scales.qk + tile.kv_head), logits.cap)
+        scale *= gl.load(scales.qk + tile.kv_head)
     if spec.gathers:
         phase = ptx.uniform(max(tile.row + warpgroup * 64, 0) % spec.packed_heads)
         gathered.await_fetch()
@@ -129,6 +133,6 @@ def _queries(
         else:
             offsets, exists = epilogue.row_offsets(tile, shape, q_rows, rows, warpgroup, spec)
             q_scale = gl.load(scales.q + offsets, mask=exists, other=0.0)
-        logits = Logits(gl.convert_layout(q_scale, rows, assert_trivial=True)[:, None] * logits.scale, logits.cap)
+        scale = gl.convert_layout(q_scale, rows, assert_trivial=True)[:, None] * scale
     tail = rings.q_tail.buffers.index(warpgroup) if spec.tail else q
-    return Queries(q, tail, logits, diagonal, phase, ptx.uniform(tile.k_len), ptx.uniform(tile.k_scales))
+    return Queries(q, tail, scale, diagonal, phase, ptx.uniform(tile.k_len), ptx.uniform(tile.k_scales))

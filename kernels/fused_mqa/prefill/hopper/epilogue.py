@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from fused_mqa.common.primitives import LN_2, LOG2_E, add_sink
+from fused_mqa.common.primitives import LN_2, LOG2_E
+from fused_mqa.common.scores import Scores, with_sink
 from fused_mqa.formats.codes import LOG2_GAIN
 from fused_mqa.prefill.hopper import fp8, gathered, scheduler, softmax
 from fused_mqa.prefill.hopper.arguments import Outputs
@@ -68,6 +69,7 @@ def finish(
     sums: Sums,
     tile: Tile,
     shape: Shape,
+    scores: Scores,
     outputs: Outputs,
     staging: gl.shared_memory_descriptor,
     scales: Scales,
@@ -88,10 +90,8 @@ def finish(
     if spec.listed and tile.partial >= 0:
         _store_partial(out, factor, lse, tile, outputs.partials, warpgroup, spec)
     else:
-        if outputs.sinks is not None:
-            _, head, _ = scheduler.rows_of(tile, warpgroup * 64 + gl.arange(0, 64, rows), spec)
-            kept, lse = add_sink(lse, gl.load(outputs.sinks + head))
-            factor *= kept
+        _, head, _ = scheduler.rows_of(tile, warpgroup * 64 + gl.arange(0, 64, rows), spec)
+        factor, lse = with_sink(factor, lse, scores, head)
         result = (out * softmax.by_row(factor, out)).to(staging.dtype)
         if spec.out_columns == spec.out_dim:
             _store_columns(result, outputs, staging, tile, 0, warpgroup, spec)

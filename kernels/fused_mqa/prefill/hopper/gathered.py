@@ -1,12 +1,16 @@
-"""Moves rows of Q and of the output where a group, such as one of 5 heads, makes them no box for TMA."""
+"""Moves rows of Q and of the output where a group, such as one of 5 heads, makes them no box for TMA.
+
+The strides of these views count 16 bytes.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from fused_mqa.common.tensors import View
 from fused_mqa.prefill.hopper import scheduler
-from fused_mqa.prefill.hopper.arguments import Gathered, Rings
+from fused_mqa.prefill.hopper.arguments import Rings
 from fused_mqa.prefill.hopper.scheduler import Tile
 from fused_mqa.sm90.compat import async_load, barrier
 
@@ -19,21 +23,21 @@ def _layout(columns: int, bits: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def _pointers(
-    x: Gathered, tile: Tile, first: gl.constexpr, columns: gl.constexpr, width: gl.constexpr, warpgroup: gl.constexpr,
+    x: View, tile: Tile, first: gl.constexpr, columns: gl.constexpr, width: gl.constexpr, warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
     """To `columns` from `first` of the warpgroup's rows, and which of those exist in a tensor of that `width`."""
     bits: gl.constexpr = x.data.dtype.element_ty.primitive_bitwidth
     layout: gl.constexpr = _layout(columns, bits)
     token, head, exists = scheduler.rows_of(tile, warpgroup * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout)), spec)
-    steps = tile.q_entry.to(gl.int64) * x.per_entry + (tile.q_start + token).to(gl.int64) * x.per_row
-    steps += head.to(gl.int64) * x.per_head
+    steps = tile.q_entry.to(gl.int64) * x.stride_batch + (tile.q_start + token).to(gl.int64) * x.stride_row
+    steps += head.to(gl.int64) * x.stride_head
     column = first + gl.arange(0, columns, gl.SliceLayout(0, layout))[None, :]
     return x.data + (steps * (128 // bits))[:, None] + column, exists[:, None] & (column < width)
 
 
 @gluon.jit
-def fetch(q: Gathered, tile: Tile, rings: Rings, warpgroup: gl.constexpr, spec: gl.constexpr) -> None:
+def fetch(q: View, tile: Tile, rings: Rings, warpgroup: gl.constexpr, spec: gl.constexpr) -> None:
     """Starts to copy a tile's Q, once the warpgroup has done with the last one."""
     width: gl.constexpr = spec.dim if spec.qk8 and not spec.rotates_q else spec.head_dim
     pointers, inside = _pointers(q, tile, 0, spec.dim, width, warpgroup, spec)
@@ -54,7 +58,7 @@ def await_fetch() -> None:
 
 @gluon.jit
 def store(
-    out: Gathered, tile: Tile, first: gl.constexpr, buffer: gl.shared_memory_descriptor, warpgroup: gl.constexpr,
+    out: View, tile: Tile, first: gl.constexpr, buffer: gl.shared_memory_descriptor, warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:  # fmt: skip
     pointers, inside = _pointers(out, tile, first, spec.out_columns, spec.v_dim, warpgroup, spec)

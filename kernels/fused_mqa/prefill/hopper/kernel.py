@@ -4,11 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from fused_mqa.common.padding_rows import OutRows
+from fused_mqa.common.scores import Scores
 from fused_mqa.common.sequences import SIZES, Batch, Tables
-from fused_mqa.common.unowned import OutRows
+from fused_mqa.common.tensors import View
 from fused_mqa.formats.operands import Fp8Factors
 from fused_mqa.prefill.hopper import fp8, scheduler
-from fused_mqa.prefill.hopper.arguments import Gathered, Logits, Outputs, Rings, Sources
+from fused_mqa.prefill.hopper.arguments import Outputs, Rings, Sources
 from fused_mqa.prefill.hopper.consumer import consume
 from fused_mqa.prefill.hopper.fp8 import Scales
 from fused_mqa.prefill.hopper.producer import produce
@@ -22,10 +24,10 @@ from fused_mqa.sm90.pipeline import Ring, make_ring
 # ptxas holds each instruction to this number, and a product of 256 columns needs 158.
 REGISTERS = {1: 160, 2: 168, 3: 128}
 
-_SIZES = [*SIZES, "heads", "group", "left", "right", "tile_count", "section", "k_slots", "table_step"]
-_STEPS = [f"{tensor}_per_{axis}" for tensor in ("q", "k", "v", "out") for axis in ("entry", "row")] + [
-    "q_per_head",
-    "out_per_head",
+_SIZES = [*SIZES, "heads", "group", "left", "right", "tile_count", "section", "k_slots", "stride_table", "last_page"]
+_STRIDES = [f"{tensor}_stride_{axis}" for tensor in ("q", "k", "v", "out") for axis in ("batch", "row")] + [
+    "q_stride_head",
+    "out_stride_head",
 ]
 
 
@@ -35,24 +37,23 @@ def _tail(ring: Ring, spec: gl.constexpr) -> Ring:
     return Ring(boxes.matrices(shape[0], shape[1], spec.tail, ring.buffers.dtype), ring.full, ring.free)
 
 
-@gluon.jit(do_not_specialize=_SIZES + _STEPS)
+@gluon.jit(do_not_specialize=_SIZES + _STRIDES)
 def prefill_kernel(
     q: tma.tensor_descriptor,
-    q_per_entry: gl.tensor,
-    q_per_row: gl.tensor,
-    q_per_head: gl.tensor,
+    q_stride_batch: gl.tensor,
+    q_stride_row: gl.tensor,
+    q_stride_head: gl.tensor,
     k: tma.tensor_descriptor,
-    k_per_entry: gl.tensor,
-    k_per_row: gl.tensor,
+    k_stride_batch: gl.tensor,
+    k_stride_row: gl.tensor,
     v: tma.tensor_descriptor,
-    v_per_entry: gl.tensor,
-    v_per_row: gl.tensor,
+    v_stride_batch: gl.tensor,
+    v_stride_row: gl.tensor,
     out: tma.tensor_descriptor,
-    out_per_entry: gl.tensor,
-    out_per_row: gl.tensor,
-    out_per_head: gl.tensor,
+    out_stride_batch: gl.tensor,
+    out_stride_row: gl.tensor,
+    out_stride_head: gl.tensor,
     lse: gl.tensor,
-    sinks: gl.tensor,
     out_rows: OutRows,
     tables: Tables,
     factors: Fp8Factors,
@@ -60,9 +61,9 @@ def prefill_kernel(
     worklist: gl.tensor,
     partials: gl.tensor,
     page_table: gl.tensor,
-    table_step: gl.tensor,
-    scale: gl.tensor,
-    cap: gl.tensor,
+    stride_table: gl.tensor,
+    last_page: gl.tensor,
+    scores: Scores,
     count: gl.tensor,
     q_rows: gl.tensor,
     k_rows: gl.tensor,
@@ -77,10 +78,10 @@ def prefill_kernel(
 ) -> None:
     """Where `spec.gathers`, q and out are pointers instead of descriptors."""
     ptx.declare()
-    q_boxes = None if spec.gathers else Boxes(q, q_per_entry, q_per_row)
-    own_q = Gathered(q if spec.gathers else None, q_per_entry, q_per_row, q_per_head)
-    out_steps = out_per_entry, out_per_row
-    target = Gathered(out, *out_steps, out_per_head) if spec.gathers else Boxes(out, *out_steps)
+    q_boxes = None if spec.gathers else Boxes(q, q_stride_batch, q_stride_row)
+    own_q = View(q if spec.gathers else None, q_stride_batch, q_stride_row, q_stride_head)
+    out_strides = out_stride_batch, out_stride_row
+    target = View(out, *out_strides, out_stride_head) if spec.gathers else Boxes(out, *out_strides)
     q_buffers = boxes.matrices(spec.warpgroups, 64, spec.dim, q.dtype.element_ty if spec.gathers else q.dtype)
     q_ring = make_ring(q_buffers, scheduler.MAILBOX_SLOTS, 1)
     first: gl.constexpr = scheduler.MAILBOX_SLOTS + spec.warpgroups
@@ -93,23 +94,22 @@ def prefill_kernel(
     k_tail = _tail(k_ring, spec) if spec.tail else None
     rings = Rings(scheduler.make_mailbox(spec), q_ring, k_ring, v_ring, q_tail, k_tail)
     staging = boxes.matrices(spec.warpgroups, 64, spec.out_columns, gl.bfloat16 if spec.bf16 else gl.float16)
-    outputs = Outputs(target, staging, lse, q_rows, sinks, partials)
+    outputs = Outputs(target, staging, lse, q_rows, partials)
     rotation = fp8.make_rotation(factors.rotation, spec.dim) if spec.rotates_q else None
     ones = fp8.make_ones(spec.block_k) if spec.fp8 else None
     scales = Scales(
         factors.q_scale, factors.q_shift, factors.k_scale, factors.v_scale, factors.qk_scale, rotation, ones
     )
-    shape, logits = Shape(heads, group, left, right), Logits(scale, cap)
-    sources = Sources(
-        q_boxes, Boxes(k, k_per_entry, k_per_row), Boxes(v, v_per_entry, v_per_row), page_table, table_step
-    )
+    shape = Shape(heads, group, left, right)
+    k_boxes, v_boxes = Boxes(k, k_stride_batch, k_stride_row), Boxes(v, v_stride_batch, v_stride_row)
+    sources = Sources(q_boxes, k_boxes, v_boxes, page_table, stride_table, last_page)
     batch, schedule = Batch(tables, count, q_rows, k_rows), Schedule(tile_count, section, worklist, k_slots)
     fence_async_shared()
 
     if spec.warpgroups == 1:
         gl.warp_specialize(
             [
-                (consume, (rings, shape, logits, outputs, scales, own_q, 0, spec)),
+                (consume, (rings, shape, scores, outputs, scales, own_q, 0, spec)),
                 (produce, (sources, rings, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [1],
@@ -118,8 +118,8 @@ def prefill_kernel(
     elif spec.warpgroups == 2:
         gl.warp_specialize(
             [
-                (consume, (rings, shape, logits, outputs, scales, own_q, 0, spec)),
-                (consume, (rings, shape, logits, outputs, scales, own_q, 1, spec)),
+                (consume, (rings, shape, scores, outputs, scales, own_q, 0, spec)),
+                (consume, (rings, shape, scores, outputs, scales, own_q, 1, spec)),
                 (produce, (sources, rings, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [4, 1],
@@ -128,9 +128,9 @@ def prefill_kernel(
     else:
         gl.warp_specialize(
             [
-                (consume, (rings, shape, logits, outputs, scales, own_q, 0, spec)),
-                (consume, (rings, shape, logits, outputs, scales, own_q, 1, spec)),
-                (consume, (rings, shape, logits, outputs, scales, own_q, 2, spec)),
+                (consume, (rings, shape, scores, outputs, scales, own_q, 0, spec)),
+                (consume, (rings, shape, scores, outputs, scales, own_q, 1, spec)),
+                (consume, (rings, shape, scores, outputs, scales, own_q, 2, spec)),
                 (produce, (sources, rings, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [4, 4, 1],

@@ -1,13 +1,13 @@
 """A warpgroup's walk over the keys of one tile, from the last block to the first.
 
-P x V runs one block behind the softmax: between steps, `weights` belong to item `kv_index - 1` of the K and V rings
-and have not been multiplied yet. See `softmax` for the steps.
+P x V runs one block behind the softmax: between blocks, `weights` belong to item `kv_index - 1` of the K and V rings
+and have not been multiplied yet. See `softmax` for the updates.
 
-    first step --> next block --> seen whole? -- yes --> fixed step -- its weights fit --> next block
-                                      | no                   | one is too large
-                                      v                      v
-                                 online step <-- no -- finite in float32? -- yes --> repair --> next block
-                                      '--> next block
+    first update --> next block --> seen whole? -- yes --> fixed update -- its weights fit --> next block
+                                        | no                   | one is too large
+                                        v                      v
+                                  online update <-- no -- finite in float32? -- yes --> repair --> next block
+                                        '--> next block
 """
 
 from typing import NamedTuple
@@ -16,7 +16,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fused_mqa.common.sequences import Blocks
+from fused_mqa.common.mask import Blocks
+from fused_mqa.common.scores import Scores
 from fused_mqa.prefill.hopper import fp8, mma, softmax
 from fused_mqa.prefill.hopper.arguments import Rings
 from fused_mqa.prefill.hopper.fp8 import FLUSH_BLOCKS, Scales
@@ -31,6 +32,7 @@ class TileContext(NamedTuple):
     """What stays the same from block to block."""
 
     queries: Queries
+    scores: Scores
     blocks: Blocks
     rings: Rings
     shape: Shape
@@ -55,21 +57,21 @@ def mainloop(
     block = blocks.stop - 1
     logits = _masked_logits(tile, old_weights, block, kv_index, spec)
     _release_k(tile, kv_index, block, warpgroup)
-    weights, sums = softmax.first_step(old_sums, logits, spec)
+    weights, sums = softmax.first_update(old_sums, logits, spec)
     pipeline.wait(tile.rings.v, kv_index)
     block, kv_index = block - 1, kv_index + 1
     while tl.condition(block >= blocks.first, disable_licm=True):
         # In FP8, the block that set the reference moves to the second level at once, or it would swamp the next.
         overflowed, flush_block, added = False, block, 0.0 if spec.fp8 else gl.zeros_like(sums.total)
         while (block >= blocks.whole_first) & (block < blocks.whole_stop) & ~overflowed:
-            weights, added, overflowed, sums = _fixed_step(
+            weights, added, overflowed, sums = _fixed_update(
                 tile, sums, weights, block, kv_index, block == flush_block, warpgroup, spec
             )
             if block == flush_block:
                 flush_block -= FLUSH_BLOCKS
             if not overflowed:
                 _release_k(tile, kv_index, block, warpgroup)
-                sums, block, kv_index = softmax.count(sums, added, spec), block - 1, kv_index + 1
+                sums, block, kv_index = softmax.add_row_sums(sums, added, spec), block - 1, kv_index + 1
         if block >= blocks.first:
             redo = True
             if overflowed:
@@ -77,7 +79,7 @@ def mainloop(
             else:
                 sums = _add_values(tile, sums, softmax.operand(weights, spec), kv_index - 1, warpgroup, spec)
             if redo:
-                weights, sums = softmax.online_step(sums, _masked_logits(tile, weights, block, kv_index, spec), spec)
+                weights, sums = softmax.online_update(sums, _masked_logits(tile, weights, block, kv_index, spec), spec)
                 pipeline.wait(tile.rings.v, kv_index)
             else:
                 weights, sums = softmax.repair(sums, weights, added, spec)
@@ -87,7 +89,7 @@ def mainloop(
 
 
 @gluon.jit
-def _fixed_step(
+def _fixed_update(
     tile: TileContext,
     sums: Sums,
     weights: gl.tensor,
@@ -111,11 +113,13 @@ def _fixed_step(
         mma.pass_turn(warpgroup, spec)
         if spec.fp8 and COPIES_OPERANDS:  # which leave no register for an earlier load
             k_scale = mma.key_scale(tile.queries, block, tile.scales, spec)
-        scores, scale = mma.finish_scores(pending_scores, k_scale, tile.queries.logits, spec, before_values=True)
+        scores, scale = mma.finish_scores(
+            pending_scores, tile.queries.scale * k_scale, tile.scores, spec, before_values=True
+        )
     else:
         sums = _flushed(tile, _add_values(tile, sums, p, kv_index - 1, warpgroup, spec), flush, spec)
         scores, scale = _scores(tile, weights, block, kv_index, spec)
-    weights, added, too_large = softmax.fixed_step(scores, scale, sums.reference, spec)
+    weights, added, too_large = softmax.fixed_update(scores, scale, sums.reference, spec)
     # This wait is a branch, which keeps ptxas from hoisting the wait for P x V above the softmax.
     pipeline.wait(rings.v, kv_index)
     overflowed = ptx.any_set(too_large, warpgroup)
@@ -133,7 +137,7 @@ def _scores(
     k_scale = mma.key_scale(tile.queries, block, tile.scales, spec)
     k = pipeline.wait(tile.rings.k, kv_index)
     pending = mma.start_scores(tile.queries, k, tile.rings, kv_index, old_weights, spec)
-    return mma.finish_scores(pending, k_scale, tile.queries.logits, spec)
+    return mma.finish_scores(pending, tile.queries.scale * k_scale, tile.scores, spec)
 
 
 @gluon.jit

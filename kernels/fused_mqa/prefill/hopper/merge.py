@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 
 from fused_mqa.common import rows, sequences
-from fused_mqa.common.primitives import LN_2, add_sink
-from fused_mqa.common.rows import Strided
+from fused_mqa.common.primitives import LN_2
+from fused_mqa.common.scores import Scores, with_sink
 from fused_mqa.common.sequences import Batch, Tables
+from fused_mqa.common.tensors import View, row_starts
 from fused_mqa.prefill.hopper import worklist
 from fused_mqa.sm90 import pdl
 
@@ -20,7 +21,7 @@ _PARTS = tl.constexpr(4)  # that are loaded at a time
 
 @triton.jit(do_not_specialize=rows.SIZES)
 def merge_kernel(
-    table: tl.tensor, partials: tl.tensor, out: Strided, lse: tl.tensor, sinks: tl.tensor, tables: Tables,
+    table: tl.tensor, partials: tl.tensor, out: View, lse: tl.tensor, scores: Scores, tables: Tables,
     count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, v_dim: tl.constexpr, size: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -36,14 +37,12 @@ def merge_kernel(
         place, of_set = (job - entry.first_job) * step + tl.arange(0, step), span.length * spec.packed_heads
         exists, row = place < span.length * heads, place % of_set
         token, head = row // spec.packed_heads, place // of_set * spec.packed_heads + row % spec.packed_heads
-        pointers = rows.starts(out, span, token, head) + column
+        pointers = row_starts(out, span, token, head) + column
         pdl.await_previous_kernel(True)
         result, row_lse = _merged(
             partials, entry.first_partial + place, exists, span.length * heads, entry.splits, spec.out_dim
         )
-        if sinks is not None:
-            kept, row_lse = add_sink(row_lse, tl.load(sinks + head, exists, other=0.0))
-            result *= kept[:, None]
+        result, row_lse = with_sink(result, row_lse, scores, head, exists)
         tl.store(pointers, result, exists[:, None] & (column < v_dim))
         if lse is not None:
             offsets = (span.entry.to(tl.int64) * heads + head) * q_rows + span.start + token

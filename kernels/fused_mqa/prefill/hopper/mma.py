@@ -6,10 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from fused_mqa.common.sequences import highest_key, lowest_key
+from fused_mqa.common.mask import hide, highest_key, lowest_key
+from fused_mqa.common.scores import Scores, factored_logits
 from fused_mqa.formats import codes
 from fused_mqa.prefill.hopper import softmax
-from fused_mqa.prefill.hopper.arguments import Logits, Rings
+from fused_mqa.prefill.hopper.arguments import Rings
 from fused_mqa.prefill.hopper.fp8 import Scales
 from fused_mqa.prefill.hopper.scheduler import Shape
 from fused_mqa.prefill.hopper.softmax import Sums
@@ -22,8 +23,8 @@ class Queries(NamedTuple):
     q: gl.shared_memory_descriptor
     tail: gl.shared_memory_descriptor
     """Read only with `spec.tail`."""
-    logits: Logits
-    """In 8 bits, with a scale for each row."""
+    scale: gl.tensor
+    """That of the `Scores`. In 8 bits, one for each row."""
     diagonal: gl.tensor
     """The key on the first row's diagonal."""
     phase: gl.tensor
@@ -72,15 +73,12 @@ def start_scores(
 
 @gluon.jit
 def finish_scores(
-    pending: gl.tensor, k_scale: gl.tensor, logits: Logits, spec: gl.constexpr, before_values: gl.constexpr = False
+    pending: gl.tensor, scale: gl.tensor, scores: Scores, spec: gl.constexpr, before_values: gl.constexpr = False
 ) -> tuple[gl.tensor, gl.tensor]:
     """Returns a block's scores, and the factor that makes logits of them. A later P x V may stay in flight."""
     in_flight: gl.constexpr = before_values * (2 if spec.fp8 else 1)
-    scores = warpgroup_mma_wait(in_flight, deps=[pending]).to(gl.float32)
-    scale = logits.scale * k_scale
-    if spec.softcap:
-        scores, scale = ptx.tanh(scores * scale), logits.cap
-    return scores, scale
+    products = warpgroup_mma_wait(in_flight, deps=[pending]).to(gl.float32)
+    return factored_logits(products, scale, scores, hardware=True)
 
 
 @gluon.jit
@@ -90,10 +88,9 @@ def mask(logits: gl.tensor, queries: Queries, block: gl.tensor, shape: Shape, sp
     diagonal = queries.diagonal + (row + queries.phase if spec.gathers else row) // spec.packed_heads
     # Bits 1 and 2 of a column come from its lane. Moved to the limit's side, they leave a constant to compare with.
     origin = block * spec.block_k + (column & 6)
-    visible = (column & ~6) <= gl.minimum(highest_key(diagonal, shape.right, spec.chunk), queries.k_len - 1) - origin
-    if spec.window:
-        visible &= (column & ~6) >= lowest_key(diagonal, shape.left, spec.chunk) - origin
-    return gl.where(visible, logits, float("-inf"))
+    highest = gl.minimum(highest_key(diagonal, shape.right, spec.mask), queries.k_len - 1) - origin
+    lowest = lowest_key(diagonal, shape.left, spec.mask) - origin if spec.window else None
+    return hide(logits, column & ~6, lowest, highest)
 
 
 @gluon.jit

@@ -5,8 +5,10 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fused_mqa.common import sequences, unowned
-from fused_mqa.common.sequences import Batch, Span
+from fused_mqa.common import padding_rows
+from fused_mqa.common.mask import lowest_key
+from fused_mqa.common.sequences import Batch, Span, held_to
+from fused_mqa.common.tensors import find_pages
 from fused_mqa.formats import codes
 from fused_mqa.prefill.hopper import scheduler, tickets, worklist
 from fused_mqa.prefill.hopper.arguments import Rings, Sources
@@ -53,8 +55,7 @@ def _find_pages(sources: Sources, keys: _Keys, block: gl.tensor, spec: gl.conste
     pages = block
     if spec.page_size:
         key, counts = _pieces(sources, keys, max(block, 0), spec)
-        table = sources.page_table + keys.span.entry.to(gl.int64) * sources.table_step
-        pages = gl.load(table + key // spec.page_size, counts > 0, other=0)
+        pages = find_pages(sources.page_table, sources.stride_table, keys.span.entry, key, counts > 0, spec.page_size)
     return pages
 
 
@@ -67,7 +68,7 @@ def _load_kv(
     tail = pipeline.peek(rings.k_tail, kv_index) if spec.tail else None
     if spec.page_size:
         key, counts = _pieces(sources, keys, block, spec)
-        rows = (key % spec.page_size).to(gl.int32)
+        pages, rows = held_to(pages, sources.last_page), (key % spec.page_size).to(gl.int32)
         buffer, full = pipeline.claim(rings.k, kv_index)
         boxes.load_pieces(sources.k, pages, rows, counts if at_edge else None, keys.head, buffer, full, tail)
         buffer, full = pipeline.claim(rings.v, kv_index)
@@ -92,7 +93,7 @@ def produce(
     shape: Shape,
     schedule: Schedule,
     counter: gl.tensor,
-    out_rows: unowned.OutRows,
+    out_rows: padding_rows.OutRows,
     lse: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
@@ -110,7 +111,7 @@ def produce(
         tile, span, prepared = scheduler.locate(index, batch, shape, schedule, spec)
         first, stop = scheduler.loaded_blocks(tile, shape, spec)
         diagonal = scheduler.token_of(tile.row, spec) + tile.k_len - tile.q_len
-        keys = _Keys(span, prepared, tile.head // shape.group, sequences.lowest_key(diagonal, shape.left, spec.chunk))
+        keys = _Keys(span, prepared, tile.head // shape.group, lowest_key(diagonal, shape.left, spec.mask))
         exists = tile.row + 64 * spec.warpgroups > 0
         # Pages are looked up a block ahead.
         pages, ahead = _find_pages(sources, keys, stop - 1, spec), _find_pages(sources, keys, stop - 2, spec)
@@ -133,7 +134,7 @@ def produce(
             _load_kv(sources, rings, kv_index, keys, first, ahead, True, spec)
             kv_index += 1
         index = (
-            tickets.redeem_listed(tiles, front_blocks, ticket)
+            tickets.redeem_listed(schedule.worklist, tiles, front_blocks, ticket)
             if spec.listed
             else tickets.redeem(counter, tiles, ticket)
         )
@@ -141,4 +142,4 @@ def produce(
     scheduler.post(rings.mailbox, q_index, Tile(zero - 1, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero))
     if out_rows is not None:  # beside the consumers' last tile
         column = gl.arange(0, spec.out_dim, gl.BlockedLayout([spec.out_dim // 32], [32], [1], [0]))
-        unowned.clear(out_rows, lse, batch.tables.cu_q, batch.count, batch.q_rows, shape.heads, column)
+        padding_rows.clear(out_rows, lse, batch.tables.cu_q, batch.count, batch.q_rows, shape.heads, column)

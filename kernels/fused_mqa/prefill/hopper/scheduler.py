@@ -11,7 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from fused_mqa.common import sequences
-from fused_mqa.common.sequences import Batch, Blocks, Span
+from fused_mqa.common.mask import Blocks, k_block_range
+from fused_mqa.common.sequences import Batch, Span
 from fused_mqa.formats import codes
 from fused_mqa.prefill.hopper import worklist
 from fused_mqa.sm90 import pipeline
@@ -143,9 +144,7 @@ def token_of(row: gl.tensor, spec: gl.constexpr) -> gl.tensor:
 def visible_blocks(tile: Tile, shape: Shape, row: gl.tensor, count: gl.constexpr, spec: gl.constexpr) -> Blocks:
     """The blocks that `count` rows from `row` see."""
     first, last = token_of(row, spec), min(token_of(row + count - 1, spec), tile.q_len - 1)
-    return sequences.visible_blocks(
-        first, last, tile.q_len, tile.k_len, shape.left, shape.right, spec.chunk, spec.block_k
-    )
+    return k_block_range(first, last, tile.q_len, tile.k_len, shape.left, shape.right, spec.mask, spec.block_k)
 
 
 @gluon.jit

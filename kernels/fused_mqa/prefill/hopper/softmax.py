@@ -1,13 +1,13 @@
 """Softmax against a reference that stays put, for a warpgroup's 64 rows.
 
-Any reference gives the same result as a row's maximum, as long as no weight overflows. So only an online step looks
-for the maximum. A fixed step keeps the reference and reports when a weight may not fit P's type. The block is then
+Any reference gives the same result as a row's maximum, as long as no weight overflows. So only an online update looks
+for the maximum. A fixed update keeps the reference and reports when a weight may not fit P's type. The block is then
 repaired, by scaling its weights and the sums down, or if even the wide weights overflowed, redone as an online
-step. In FP8 the reference never exceeds the maximum.
+update. In FP8 the reference never exceeds the maximum.
 
 In 16 bits a repair lifts every row's reference to the most that a lane's weights have added up to in one block, which
 makes the next repair rare. That is up to five octaves above the maximum, but never above the row's total, which is all
-that online steps would promise about underflow.
+that online updates would promise about underflow.
 
 Weights are float32, or in FP8 e5m2 codes, two to an int32.
 """
@@ -54,7 +54,7 @@ def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def nothing(spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
+def initial_state(spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
     """Weights and sums of the right types, for before the first tile."""
     scores = gl.zeros([64, spec.block_k], gl.float32, mma_layout(spec.block_k, spec.qk8))
     weights, added = _weigh(scores, 1.0, 0.0, spec)
@@ -66,7 +66,7 @@ def nothing(spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
 
 
 @gluon.jit
-def first_step(old: Sums, logits: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
+def first_update(old: Sums, logits: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
     """Takes the block's maximum as the reference. Returns its weights, and the sums that lack only P x V."""
     reference = gl.maximum(gl.max(logits, axis=1), _NO_LOGIT)
     weights, added = _weigh(logits - reference[:, None], 1.0, 0.0, spec)
@@ -78,18 +78,18 @@ def first_step(old: Sums, logits: gl.tensor, spec: gl.constexpr) -> tuple[gl.ten
 
 
 @gluon.jit
-def online_step(sums: Sums, logits: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
+def online_update(sums: Sums, logits: gl.tensor, spec: gl.constexpr) -> tuple[gl.tensor, Sums]:
     """The same for a later block, which may raise the reference."""
     reference = gl.maximum(sums.reference, gl.max(logits, axis=1))
     weights, added = _weigh(logits - reference[:, None], 1.0, 0.0, spec)
-    return weights, count(_raised(sums, reference, gl.exp2(sums.reference - reference), spec), added, spec)
+    return weights, add_row_sums(_raised(sums, reference, gl.exp2(sums.reference - reference), spec), added, spec)
 
 
 @gluon.jit
-def fixed_step(
+def fixed_update(
     scores: gl.tensor, scale: gl.tensor, reference: gl.tensor, spec: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The weights of the logits `scores * scale`, what they `count` for, and flags for where one may not fit P."""
+    """The weights of the logits `scores * scale`, their row sums, and flags for where one may not fit P."""
     weights, added = _weigh(scores, scale, reference[:, None], spec)
     # A sum bounds each of its terms. bf16 could go further, but a key that strong is more exact with a weight of 1.
     too_large = _codes_over(weights, MAX_CODE) if spec.fp8 else added > 65504.0
@@ -115,11 +115,11 @@ def repair(sums: Sums, weights: gl.tensor, added: gl.tensor, spec: gl.constexpr)
         largest = gl.maximum(gl.convert_layout(largest, sums.reference.type.layout, assert_trivial=True), 1.0)
         rise, shrink = gl.log2(largest), 1 / largest
         weights, added = weights * shrink[:, None], added * by_row(shrink, added)
-    return weights, count(_raised(sums, sums.reference + rise, shrink, spec), added, spec)
+    return weights, add_row_sums(_raised(sums, sums.reference + rise, shrink, spec), added, spec)
 
 
 @gluon.jit
-def count(sums: Sums, added: gl.tensor, spec: gl.constexpr) -> Sums:
+def add_row_sums(sums: Sums, added: gl.tensor, spec: gl.constexpr) -> Sums:
     """Adds a block's weights to the total. In FP8 the tensor cores do that, along with P x V."""
     if not spec.fp8:
         total, peak = sums.total + added, gl.maximum(sums.peak, added)

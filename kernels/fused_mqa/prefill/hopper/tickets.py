@@ -55,8 +55,11 @@ def take_listed(worklist: gl.tensor, front_blocks: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def redeem_listed(tiles: gl.tensor, front_blocks: gl.tensor, ticket: gl.tensor) -> gl.tensor:
+def redeem_listed(worklist: gl.tensor, tiles: gl.tensor, front_blocks: gl.tensor, ticket: gl.tensor) -> gl.tensor:
+    """Every tile takes one ticket, and the last one leaves the counter at 0 for the list's next launch."""
     from_front = front_blocks + ptx.uniform(ticket.to(gl.int32))
     from_back = gl.num_programs(0) - front_blocks + ptx.uniform((ticket >> 32).to(gl.int32))
+    if from_front + from_back - gl.num_programs(0) == tiles - 1:
+        gl.store(worklist.to(gl.pointer_type(gl.int64), bitcast=True), 0)
     index = gl.where(gl.program_id(0) < front_blocks, from_front, tiles - 1 - from_back)
     return gl.where(from_front + from_back < tiles, index, tiles)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fused_mqa.call.features import Mask
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
 from fused_mqa.common.devices import Limits
@@ -35,8 +36,7 @@ class PrefillShape(NamedTuple):
     fp8: bool
     rotates_q: bool
     window: bool
-    chunk: int
-    softcap: bool
+    mask: Mask
     listed: bool
     page_size: int
     halves_blocks: bool
@@ -80,12 +80,11 @@ class PrefillSpec:
     pingpong: bool
     window: bool
     """Whether rows have a left edge."""
-    chunk: int
+    mask: Mask
     listed: bool
     """Whether the tiles come from a `worklist`."""
     page_size: int
     """0 without pages."""
-    softcap: bool
     qk8: bool
     """Whether Q x K is in 8 bits, with a scale for each row of Q and each block of K."""
     fp8: bool
@@ -136,7 +135,7 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
         is_small = is_small or is_brief or streams or tokens == 1
     qk8 = options.fp8 or options.qk_int8
     numbers = q.dtype != torch.float16, qk8, options.fp8, qk8 and _rotates_q(problem)
-    mask = problem.has_left_edge, options.attention_chunk, options.softcap > 0
+    mask = problem.has_left_edge, problem.mask
     may_be_short = problem.max_q < 2 * ROWS or (listed and not problem.is_even)
     is_short, is_narrow = may_be_short and group & (group - 1) > 0, listed and 0 <= options.window_size[0] < 2 * ROWS
     sizes = is_narrow or (rereads and head_dim > 64 and not is_small), is_small, is_short, streams
@@ -253,10 +252,9 @@ def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int, wanted: 
         overlap=roomy and config.prefetch > 1,
         pingpong=bool(config.pingpong),
         window=shape.window,
-        chunk=shape.chunk,
+        mask=shape.mask,
         listed=shape.listed,
         page_size=shape.page_size,
-        softcap=shape.softcap,
         qk8=shape.qk8,
         fp8=shape.fp8,
         rotates_q=shape.rotates_q,

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from fused_mqa.common import sequences
+from fused_mqa.common.mask import highest_key, lowest_key
 from fused_mqa.common.sequences import SIZES, Batch, Tables
 from fused_mqa.prefill.hopper import balance
 from fused_mqa.prefill.hopper.balance import Load
@@ -89,8 +90,8 @@ def _load(
 
 @triton.jit
 def _seen(diagonal: tl.tensor, k_len: tl.tensor, left: tl.tensor, right: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    first = tl.maximum(sequences.lowest_key(diagonal, left, spec.chunk), 0)
-    end = tl.minimum(sequences.highest_key(diagonal, right, spec.chunk) + 1, k_len)
+    first = tl.maximum(lowest_key(diagonal, left, spec.mask), 0)
+    end = tl.minimum(highest_key(diagonal, right, spec.mask) + 1, k_len)
     return tl.maximum(tl.cdiv(end, spec.block_k) - first // spec.block_k, 1).to(tl.float32)
 
 

@@ -10,20 +10,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fused_mqa.call.problem import Problem, Results
+from fused_mqa.call.problem import Results
 from fused_mqa.common import sequences
 
 
 class OutRows(NamedTuple):
     data: tl.tensor
-    row_step: tl.tensor
-    head_step: tl.tensor
+    stride_row: tl.tensor
+    stride_head: tl.tensor
     width: tl.tensor
 
 
-def out_rows(problem: Problem, out: Tensor) -> OutRows | None:
-    """None if q is not packed."""
-    return OutRows(out, out.stride(1), out.stride(2), out.shape[3]) if problem.packs_q else None
+def out_rows(out: Tensor) -> OutRows:
+    _, stride_row, stride_head, _ = out.stride()
+    return OutRows(out, stride_row, stride_head, out.shape[3])
 
 
 def cleared(out: Tensor, lse: Tensor | None) -> Results:
@@ -42,10 +42,10 @@ def clear(
     column: tl.tensor,
 ) -> None:
     """Every program must come here. `column` counts up to the width or past it, in a layout of the caller's."""
-    owned = sequences.all_rows(offsets, count, rows)
+    owned = sequences.all_rows(offsets, count, rows, column % column.shape[0])
     for row in range(tl.program_id(0), (rows - owned.length) * heads, tl.num_programs(0)):
         token, head = tl.cast(row // heads, tl.int32), tl.cast(row % heads, tl.int64)
         token = (token + owned.length * (token >= owned.start).to(tl.int32)).to(tl.int64)
-        tl.store(out.data + (token * out.row_step + head * out.head_step) + column, 0.0, column < out.width)
+        tl.store(out.data + (token * out.stride_row + head * out.stride_head) + column, 0.0, column < out.width)
         if lse is not None:
             tl.store(lse + head * rows + token, float("-inf"))
