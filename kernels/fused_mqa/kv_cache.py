@@ -7,23 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_mqa import api, reference
+from fused_mqa import api
 from fused_mqa.call import checks
+from fused_mqa.call.cache_lengths import CacheLengths, PerSequence, numbers
 from fused_mqa.call.problem import Bounds, Options, Problem, Results
 from fused_mqa.call.storage import E4M3, Cached, Encoding, NewTokens, Packing, Rotary
 from fused_mqa.common import devices
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 from fused_mqa.dispatch import derivatives, plan_cache
 from fused_mqa.dispatch.planner import Planner
-from fused_mqa.dispatch.routes import MAX_DECODE_TOKENS
 from fused_mqa.fallback import pytorch
 from fused_mqa.formats import centre, rotation
 from fused_mqa.formats.integer import FORMATS as INTEGER_FORMATS
-from fused_mqa.page_pool import PagePool
+from fused_mqa.page_pool import PagePool, PageTable
 
 FORMATS = ("fp8", *INTEGER_FORMATS)
-_CENTRE_SAMPLE = 256  # tokens of each sequence
-PerSequence = Tensor | Sequence[int]
 
 
 def format_of(format: str | None, fp8: bool = False) -> str | None:
@@ -88,28 +86,22 @@ class KVCache:
         self.device, halves = storage.device, (storage[: rows * widths[0]], storage[rows * widths[0] :])
         self.k, self.v = (half.view(blocks, kv_heads, tokens, -1).transpose(1, 2) for half in halves)
         """The storage, shaped as `fused_mqa_kernel` takes a cache. In a `format` it needs the scales: see `read`."""
-        self.lengths = storage.new_zeros(batch, dtype=torch.int32)
+        self._lengths = CacheLengths(batch, max_len, self.device)
+        self.lengths = self._lengths.on_device
         """Tokens held by each sequence. Change it through `append`, `attend` and `truncate` only."""
         self.overflowed = storage.new_zeros(batch, dtype=torch.bool)
-        """Set for a sequence whose new tokens a graph replay dropped, for want of room."""
+        """Set for a sequence whose new tokens a graph replay dropped, for want of room. Its output is then NaN."""
         self._bounds, self._encoding = Bounds(max_len=max_len), None
         if self.format:
             scales = storage.new_zeros(blocks, kv_heads, tokens, dtype=torch.int32).mT
             rotates = incoherent and iterations > 0
             hadamard = rotation.matrix(head_dim, seed, iterations, dtype, self.device) if rotates else None
-            zeros = storage.new_zeros(kv_heads, head_dim, dtype=torch.float32)
-            self._encoding = Encoding(scales, hadamard, zeros, zeros.clone() if codes else None)
-        self.page_table, self._pool = None, None
-        if pages:
-            self._pool = PagePool(self._stores, batch, max_len)
-            self.page_table = self._pool.table
-        elif page_size:
-            self.page_table = torch.arange(batch * width, dtype=torch.int32, device=device).view(batch, width)
-        # The host's upper bound on the lengths. It is None once a graph may be advancing them unseen.
-        self._longest: int | None = 0
-        self._may_be_emptied = False  # by a `truncate` whose lengths the host did not see, until the next append
-        # With a pool, the lengths themselves while the host knows them.
-        self._known: list[int] | None = [0] * batch
+            self._encoding = Encoding(scales, hadamard, *centre.allocate(self.k, batch, head_dim, dtype, page_size))
+        self._pool = PagePool(self._stores, batch, max_len, self._encoding) if pages else None
+        self._table: PageTable | None = self._pool
+        if page_size and not pages:
+            self._table = PageTable(torch.arange(batch * width, dtype=torch.int32, device=device).view(batch, width))
+        self.page_table = None if self._table is None else self._table.table
         self._padded_tokens = 0  # of an `append` with counts, until the next call
         # It ties what is read from the cache to the last tokens that came in under autograd.
         self._link: Tensor | None = None
@@ -117,7 +109,7 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         """Bytes of the keys, the values and any scales."""
-        return sum(store.nbytes for store in self._stores)
+        return sum(store.nbytes for store in self._stores[:3])
 
     @property
     def free_pages(self) -> int | None:
@@ -204,11 +196,12 @@ class KVCache:
 
     def reserve(self, lengths: Sequence[int] | int) -> None:
         """With `pages`, gives each sequence enough of them for so many tokens. A graph's replay cannot take any."""
-        wanted = self._numbers("lengths", lengths if isinstance(lengths, Sequence) else [lengths] * len(self.lengths))
+        wanted = numbers("lengths", lengths if isinstance(lengths, Sequence) else [lengths] * len(self.lengths))
         if len(wanted) != len(self.lengths) or max(wanted) > self.max_len:
             raise ValueError(f"lengths must be {len(self.lengths)} numbers of at most {self.max_len}, not {wanted}")
+        self._follow_table()
         if self._pool:
-            self._pool.reserve(dict(enumerate(wanted)), self._host_lengths)
+            self._pool.reserve(dict(enumerate(wanted)), self._lengths.on_host)
 
     def truncate(self, lengths: PerSequence | int) -> None:
         """Forgets each sequence's tokens past its entry in `lengths`, and clears `overflowed`. 0 empties the cache.
@@ -216,35 +209,22 @@ class KVCache:
         With `pages`, a sequence that loses tokens gives back its pages past them, also the reserved ones.
         """
         is_captured = self._capturing()
-        before = self._host_lengths() if self._pool and not is_captured else None
-        if isinstance(lengths, Tensor | Sequence):
-            self.lengths.clamp_(max=self._per_sequence("lengths", lengths, len(self.lengths))).clamp_(min=0)
-            is_reset, bound = False, self.max_len
-        else:
-            bound = min(checks.check_count("lengths", lengths), self.max_len)
-            is_reset = bound == 0
-            self.lengths.clamp_(max=bound)
+        self._follow_table(rounds=False)
+        before = self._lengths.on_host() if self._pool and not is_captured else None
+        is_empty = self._lengths.truncate(lengths, is_captured)
         self.overflowed.zero_()
-        self._known = None
         if self._pool and before is not None:
-            after = self._host_lengths()
-            self._pool.release([b for b, length in enumerate(after) if is_reset or length < before[b]], after)
-            bound = max(after)
+            after = self._lengths.on_host()
+            self._pool.release([b for b, length in enumerate(after) if is_empty or length < before[b]], after)
+            is_empty = not any(after)
         elif self._pool:
-            self._longest = None
-        elif isinstance(lengths, Tensor):
-            self._may_be_emptied = self._encoding is not None
-        elif isinstance(lengths, Sequence) and self._encoding and 0 in lengths:  # copying a list has waited already
-            bound = int(self.lengths.max())
-        if self._longest is not None and not is_captured:
-            self._longest = min(self._longest, bound)
-        if bound == 0:
+            self._lengths.bound = None
+        if is_empty:
             self._link = None
-            if self._encoding:
-                centre.clear(self._encoding)
 
     def read(self, index: int) -> tuple[Tensor, Tensor]:
         """Sequence `index` as float32 k and v, `[length, kv_heads, head_dim]`, with its format's encoding undone."""
+        self._follow_table()
         paging = Cached(page_table=self.page_table)
         stored = Problem(None, self.k, self.v, Options(), cache=paging, encoding=self._encoding, format=self._codes)
         k, v = pytorch.read(stored, index, int(self.lengths[index]))
@@ -259,19 +239,20 @@ class KVCache:
 
         `source` may be this cache. Both have no pages, and the same heads and format.
         """
-        for own, other in zip(self._stores, source._stores, strict=True):
+        for own, other in zip(self._stores[:3], source._stores[:3], strict=True):
             as_type = torch.uint8 if own.dtype == E4M3 else own.dtype  # PyTorch cannot index FP8 on every device
             own.view(as_type)[:, :tokens] = other.view(as_type)[sequences, :tokens]
         self.lengths.copy_(source.lengths[sequences].clamp(max=tokens))
         self.overflowed.copy_(source.overflowed[sequences])
         if self._encoding and source._encoding:
-            centre.copy(source._encoding, self._encoding)
-        self._longest, self._link = None if self._longest is None else tokens, source._link
+            self._encoding.centres.copy_(source._encoding.centres[sequences])
+            self._encoding.first_keys.copy_(source._encoding.first_keys[sequences])
+        self._lengths.bound, self._link = None if self._lengths.bound is None else tokens, source._link
 
     @property
     def _stores(self) -> tuple[Tensor, ...]:
-        """Each is [sequences or pages, tokens, ...]."""
-        return (self.k, self.v, self._encoding.scales) if self._encoding else (self.k, self.v)
+        """Each is [sequences or pages, ...], and the first three have the tokens next."""
+        return (self.k, self.v, self._encoding.scales, self._encoding.centres) if self._encoding else (self.k, self.v)
 
     def _problem(
         self, q: Any, k: Any, v: Any, options: Options, cos: Any, sin: Any, leftpad: Any = None, out: Any = None,
@@ -286,12 +267,9 @@ class KVCache:
             )
         lengths, overflowed, room = self.lengths, self.overflowed, None if self._pool is None else self._pool.room
         if sequences is not None:  # the kernels get copies of these sequences' state, which `_run` writes back
-            sequences = self._chosen(sequences)
-            lengths, overflowed, room = (
-                lengths[sequences],
-                overflowed[sequences],
-                None if room is None else room[sequences],
-            )
+            sequences = self._lengths.rows(sequences, self._capturing())
+            lengths, overflowed = lengths[sequences], overflowed[sequences]
+            room = None if room is None else room[sequences]
         if cu_q is not None and counts is not None:
             raise ValueError("counts and cu_seqlens_q both say how many queries a sequence has: give one")
         if cu_q is not None and checks.check_tensor("cu_seqlens_q", cu_q).shape != (len(lengths) + 1,):
@@ -300,7 +278,8 @@ class KVCache:
             whose = "the cache has" if sequences is None else "it is for"
             raise ValueError(f"{name} has shape {list(lead.shape)}, but {whose} {len(lengths)} sequences")
         if counts is not None:
-            counts = self._per_sequence("counts", counts, len(lengths), name, lead.shape[1] if lead.ndim > 1 else None)
+            tokens = lead.shape[1] if lead.ndim > 1 else None
+            counts = self._lengths.per_sequence("counts", counts, len(lengths), name, tokens)
             if q is not None and isinstance(k, Tensor) and k.shape[1:2] != q.shape[1:2]:
                 raise ValueError(
                     f"with counts, q and k need the same tokens, but are {list(q.shape)} and {list(k.shape)}"
@@ -319,24 +298,28 @@ class KVCache:
             raise UnsupportedError("a KVCache has no forward-mode derivatives, and cannot run under torch.func")
         if torch.is_grad_enabled() and (self._link is not None or derivatives.is_tracked(problem)):
             return self._run_tracked(problem, counts, sequences)
-        call, new = plan_cache.lookup(problem), problem.new
-        if new is None:
-            return call(problem)
         assert problem.cache
-        is_captured = self._capturing()
-        if is_captured:
-            self._longest = None
-        is_first = self._encoding is not None and not is_captured and self._is_empty(new.k)
-        longest = None if is_captured else self._check_room(problem, counts, is_first)
-        known = None if self._pool is None or is_captured else self._take_pages(problem, counts, sequences)
-        if is_first:
-            self._choose_centre(problem)
-        if self._pool and sequences is not None:
-            problem.new = new._replace(room=self._pool.room[problem.cache.cache_batch_idx])
-        results, self._known, self._longest = call(problem), known, longest
-        if sequences is not None:
-            self.lengths[problem.cache.cache_batch_idx] = problem.cache.cache_seqlens
-            self.overflowed[problem.cache.cache_batch_idx] = new.overflowed
+        call, new, rows, lengths = plan_cache.lookup(problem), problem.new, problem.cache.cache_batch_idx, self._lengths
+        self._follow_table()
+        if new is None:
+            results = call(problem)
+            if lengths.bound is None:  # a replay may have lost tokens
+                pytorch.spoil(problem, results, self.overflowed if rows is None else self.overflowed[rows])
+            return results
+        bound = known = None
+        if self._capturing():
+            lengths.bound = None
+        else:
+            bound = lengths.bound_after(new.k.shape[1], new.counts, rows)
+            if self._pool:
+                wanted = lengths.after(new.k.shape[1], counts, sequences)
+                self._pool.reserve(wanted, lengths.on_host)
+                known = [wanted.get(b, length) for b, length in enumerate(lengths.known or ())]
+        if self._pool and rows is not None:
+            problem.new = new._replace(room=self._pool.room[rows])
+        results, lengths.known, lengths.bound = call(problem), known, bound
+        if rows is not None:
+            self.lengths[rows], self.overflowed[rows] = problem.cache.cache_seqlens, new.overflowed
         return results
 
     def _run_tracked(self, problem: Problem, counts: Any, sequences: Any) -> Results:
@@ -348,88 +331,20 @@ class KVCache:
         inputs = derivatives.inputs_of(problem) + ([] if self._link is None else [self._link])
         return derivatives.without_backward(problem, results, inputs, checks.NO_DECODE_BACKWARD)
 
-    def _take_pages(self, problem: Problem, counts: Any, sequences: Any) -> list[int]:
-        """Returns the lengths after the call."""
-        assert problem.new and self._pool
-        (batch, tokens, _, _), before = problem.new.k.shape, self._host_lengths()
-        rows, after = range(batch) if sequences is None else checks.on_host(sequences), before.copy()
-        for b, count in zip(rows, [tokens] * batch if counts is None else checks.on_host(counts), strict=True):
-            after[b] += min(max(count, 0), tokens)
-        self._pool.reserve({b: after[b] for b in rows}, lambda: before)
-        return after
-
-    def _host_lengths(self) -> list[int]:
-        if self._known is None or self._longest is None:
-            self._known = self.lengths.tolist()
-        return self._known
-
-    def _is_empty(self, new_keys: Tensor) -> bool:
-        """Whether these are the cache's first tokens. Drafts follow a `truncate` in every step, and do not wait."""
-        if (self._longest and not self._may_be_emptied) or new_keys.numel() == 0:
-            return False
-        self._may_be_emptied = False
-        if self._longest is None:
-            return not self.lengths.any()
-        if self._longest and new_keys.shape[1] > MAX_DECODE_TOKENS:
-            self._longest = int(self.lengths.max())
-        return self._longest == 0
-
-    @torch.no_grad()
-    def _choose_centre(self, problem: Problem) -> None:
-        """From the first tokens that the cache gets. All sequences have one centre, since they may share pages."""
-        assert problem.new and self._encoding
-        tokens = problem.new.k.shape[1]
-        step = -(-tokens // _CENTRE_SAMPLE)
-        keys = problem.new.k[:, ::step]
-        if problem.rotary:
-            (cos, sin, _), interleaved = problem.rotary, problem.options.rotary_interleaved
-            positions = torch.arange(0, tokens, step, device=self.device).clamp(max=len(cos) - 1)
-            keys = reference.rotate(keys, cos, sin, interleaved, positions)
-        centre.choose(keys, step, problem.new.counts, self._encoding)
-
-    def _check_room(self, problem: Problem, given_counts: Any, is_first: bool) -> int | None:
-        """Returns the bound on the lengths after the call. It waits for the device only if that reaches `max_len`."""
-        assert problem.new and problem.cache
-        tokens, counts, rows = problem.new.k.shape[1], problem.new.counts, problem.cache.cache_batch_idx
-        if self._longest is not None:
-            # The next append must know whether these first tokens were any, and that is worth one wait.
-            most = min(max([0, *checks.on_host(given_counts)]), tokens) if is_first and counts is not None else tokens
-            if self._longest + most <= self.max_len:
-                return self._longest + most
-        wanted = self.lengths.clone()
-        wanted[slice(None) if rows is None else rows] += tokens if counts is None else counts.clamp(0, tokens)
-        longest, index = (int(x) for x in wanted.max(0))
-        if longest > self.max_len:
-            raise ValueError(f"sequence {index} would have {longest} tokens, but max_len is {self.max_len}")
-        return None if self._longest is None else longest
+    def _follow_table(self, rounds: bool = True) -> None:
+        """In a format, the centres follow what the user has written to the page table. See `formats.centre`."""
+        table, encoding = self._table, self._encoding
+        if not (table and encoding and (table.is_rewritten or table.may_have_changed)) or self._capturing():
+            return
+        table.follow()
+        if table.is_rewritten:
+            centre.lend_first_keys(encoding, table.table, self.lengths)
+            if rounds:
+                centre.match_first_pages(self.k, encoding, self._codes, table.table, self.lengths)
+                table.is_rewritten = False
 
     def _capturing(self) -> bool:
         if self.device.type != "cuda":
             return False
         with devices.current(self.device):
             return torch.cuda.is_current_stream_capturing()
-
-    def _chosen(self, sequences: PerSequence) -> Tensor:
-        """Outside a graph's capture, a tensor is read to check it, which waits for the device."""
-        chosen = self._per_sequence("sequences", sequences, None)
-        if not self._capturing():
-            rows, batch = checks.on_host(sequences), len(self.lengths)
-            if len(set(rows)) < len(rows) or not all(0 <= row < batch for row in rows):
-                raise ValueError(f"sequences must be distinct numbers from 0 to {batch - 1}, not {list(rows)}")
-        return chosen
-
-    def _per_sequence(
-        self, name: str, values: PerSequence, batch: int | None, of: str = "", most: int | None = None
-    ) -> Tensor:
-        if isinstance(values, Sequence):
-            numbers = self._numbers(name, values)
-            if most is not None and max(numbers, default=0) > most:
-                raise ValueError(f"{name} asks for {max(numbers)} tokens, but {of} has {most}")
-            values = torch.tensor(numbers, dtype=torch.int32, device=self.device)
-        checks.check_int32(name, values, self.device)
-        checks.check_entries(name, values, values.numel() if batch is None else batch)
-        return values
-
-    @staticmethod
-    def _numbers(name: str, values: Sequence[int]) -> list[int]:
-        return [checks.check_count(f"each of {name}", value) for value in values]

@@ -1,4 +1,4 @@
-"""The pages of a `KVCache` that has fewer of them than its sequences could fill. The host hands them out.
+"""A `KVCache`'s page table, and the pool of one that has fewer pages than its sequences could fill.
 
 The page table says who holds a page, since the cache's user may rewrite it to share one. A page is free once no
 sequence holds it, and a sequence gets its own copy of a shared page before it writes there.
@@ -10,17 +10,45 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fused_mqa.call.storage import Encoding
 from fused_mqa.common.integers import cdiv
 
 
-class PagePool:
-    def __init__(self, stores: Sequence[Tensor], batch: int, max_len: int) -> None:
-        """Each of `stores` is [pages, page_size, ...]."""
-        self._stores, self._max_len = stores, max_len
-        self._pages, self._page_size = stores[0].shape[:2]
+class PageTable:
+    """Notices when the cache's user rewrites the table, by the count of changes that PyTorch keeps."""
+
+    def __init__(self, entries: Tensor) -> None:
         with torch.inference_mode(False):  # or the tensor would not count its changes
-            self.table = torch.zeros(batch, cdiv(max_len, self._page_size), dtype=torch.int32, device=stores[0].device)
-        self._last_table, self._last_version = self.table.clone(), self._version()
+            self.table = entries.clone()
+        self._last_table, self._last_version = entries, self._version()
+        self.is_rewritten = False
+        """Set by `follow`, for the cache to clear."""
+
+    @property
+    def may_have_changed(self) -> bool:
+        return (version := self._version()) is None or version != self._last_version
+
+    def follow(self) -> None:
+        """Takes over what the user has written to the table. It waits for the device."""
+        if not torch.equal(self.table, self._last_table):
+            self._take_over()
+            self._last_table, self.is_rewritten = self.table.clone(), True
+        self._last_version = self._version()
+
+    def _take_over(self) -> None:
+        """For a pool, which keeps lists of its own."""
+
+    def _version(self) -> int | None:
+        """None for a table that was copied in inference mode."""
+        return None if self.table.is_inference() else self.table._version
+
+
+class PagePool(PageTable):
+    def __init__(self, stores: Sequence[Tensor], batch: int, max_len: int, encoding: Encoding | None) -> None:
+        """Each of `stores` is [pages, ...], and the first [pages, page_size, ...]."""
+        self._stores, self._max_len, self._homes = stores, max_len, encoding and encoding.homes
+        self._pages, self._page_size = stores[0].shape[:2]
+        super().__init__(stores[0].new_zeros(batch, cdiv(max_len, self._page_size), dtype=torch.int32))
         self._free = list(reversed(range(self._pages)))
         self._held: list[list[int]] = [[] for _ in range(batch)]
         self._sharers: Counter[int] = Counter()  # for each shared page, its holders beyond the first
@@ -30,7 +58,7 @@ class PagePool:
 
     @property
     def free_pages(self) -> int:
-        self._follow_table()
+        self.follow()
         return len(self._free)
 
     def reserve(self, wanted: Mapping[int, int], lengths: Callable[[], list[int]]) -> None:
@@ -38,8 +66,8 @@ class PagePool:
 
         `lengths` gives the tokens that all sequences have now. It is called only if pages are shared.
         """
-        if (version := self._version()) is None or version != self._last_version:
-            self._follow_table()
+        if self.may_have_changed:
+            self.follow()
         size, held = self._page_size, self._held
         added = [
             (b, c) for b, n in wanted.items() if n > len(held[b]) * size for c in range(len(held[b]), cdiv(n, size))
@@ -56,6 +84,8 @@ class PagePool:
             self._let_go(shared)
             for store in self._stores:
                 store[held[b][column]].copy_(store[shared])
+            if column == 0 and self._homes is not None:
+                self._homes[b].masked_fill_(self._homes[b] == shared, held[b][0])
         if places := [(b, column, held[b][column]) for b, column in added + copied]:
             rows, columns, pages = torch.tensor(places, dtype=torch.int32).to(self.table.device).T
             self.table[rows, columns] = self._last_table[rows, columns] = pages
@@ -64,7 +94,7 @@ class PagePool:
 
     def release(self, sequences: Iterable[int], lengths: list[int]) -> None:
         """Takes from each of `sequences` the pages past its length."""
-        self._follow_table()
+        self.follow()
         for b in sequences:
             while len(self._held[b]) > cdiv(lengths[b], self._page_size):
                 self._let_go(self._held[b].pop())
@@ -89,21 +119,13 @@ class PagePool:
                     places.append((b, column))
         return places
 
-    def _version(self) -> int | None:
-        """None for a table that was copied in inference mode."""
-        return None if self.table.is_inference() else self.table._version
-
-    def _follow_table(self) -> None:
-        """Takes over what the user has written to the table. It waits for the device."""
-        if not torch.equal(self.table, self._last_table):
-            held = [row[: len(own)] for row, own in zip(self.table.tolist(), self._held, strict=True)]
-            holders = Counter(page for row in held for page in row)
-            if strays := [page for page in holders if not 0 <= page < self._pages]:
-                raise ValueError(f"page_table names page {strays[0]}, but the pool has pages 0 to {self._pages - 1}")
-            self._held, self._sharers = held, holders - Counter(holders.keys())
-            self._free = [page for page in reversed(range(self._pages)) if page not in holders]
-            self._last_table, self._is_room_stale = self.table.clone(), True
-        self._last_version = self._version()
+    def _take_over(self) -> None:
+        held = [row[: len(own)] for row, own in zip(self.table.tolist(), self._held, strict=True)]
+        holders = Counter(page for row in held for page in row)
+        if strays := [page for page in holders if not 0 <= page < self._pages]:
+            raise ValueError(f"page_table names page {strays[0]}, but the pool has pages 0 to {self._pages - 1}")
+        self._held, self._sharers, self._is_room_stale = held, holders - Counter(holders.keys()), True
+        self._free = [page for page in reversed(range(self._pages)) if page not in holders]
 
     def _publish_room(self, lengths: Callable[[], list[int]]) -> None:
         size = self._page_size

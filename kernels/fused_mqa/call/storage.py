@@ -76,9 +76,10 @@ class Encoding(NamedTuple):
 
     scales: Tensor
     hadamard: Any
-    centre: Tensor
-    plain_centre: Any = None
-    """Before the rotation. A copy of integer codes gets it back."""
+    centres: Tensor
+    """These three are those of `formats.centre`."""
+    first_keys: Tensor
+    homes: Any
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,15 @@ from fused_mqa.common.launcher import kernel
 from fused_mqa.common.stages import Stage, Work
 from fused_mqa.common.tensors import view
 from fused_mqa.config import padded_dim
-from fused_mqa.decode.append import BLOCK_ROWS, advance_kernel, append_kernel
-from fused_mqa.decode.arguments import AppendSpec, Rotations
+from fused_mqa.decode.advance import SEQUENCES, advance_kernel
+from fused_mqa.decode.append import BLOCK_ROWS, append_kernel
+from fused_mqa.decode.arguments import AppendSpec, Centres, Rotations
 from fused_mqa.decode.cache_arguments import CacheArguments
-from fused_mqa.formats import rotation
+from fused_mqa.decode.first_tokens import centre_kernel
+from fused_mqa.formats import centre, rotation
+from fused_mqa.formats.cache import codes_of
 
-_ADVANCED = 128  # lengths in one program
+_SHORT_APPEND = 32  # up to so many tokens, the append kernel chooses any new centres itself
 
 
 def append_stages(problem: Problem, hopper: bool, arguments: CacheArguments, for_decode: bool = False) -> list[Stage]:
@@ -27,15 +30,23 @@ def append_stages(problem: Problem, hopper: bool, arguments: CacheArguments, for
     return [Stage("append", _Append(problem, hopper, arguments, rotates_q, for_decode, programs))] if programs else []
 
 
-def advance_stages(problem: Problem, hopper: bool, arguments: CacheArguments) -> list[Stage]:
-    if problem.new is None or problem.new.overflowed is None:
+def needs_spoiling(problem: Problem) -> bool:
+    """Whether tokens may be lost in a call that has no lengths to advance. See `scheduler.spoilt`."""
+    return problem.q is not None and problem.new is not None and problem.new.overflowed is None
+
+
+def advance_stages(problem: Problem, hopper: bool, arguments: CacheArguments, is_spoilt: bool = False) -> list[Stage]:
+    """`is_spoilt` says that the attention kernel does what `needs_spoiling` asks."""
+    if problem.new is None or (problem.new.overflowed is None and (is_spoilt or not needs_spoiling(problem))):
         return []
-    launch = kernel(advance_kernel, hopper, _ADVANCED, launch_pdl=hopper)[(cdiv(problem.sequences, _ADVANCED),)]
+    launch = kernel(advance_kernel, hopper, launch_pdl=hopper)[(cdiv(problem.sequences, SEQUENCES.value),)]
+    widths = (0, 0) if problem.q is None else (problem.heads, problem.v_dim)
 
     def advance(work: Work) -> None:
         assert work.given.new
-        _, lengths, _, sizes = arguments(work)
-        launch(lengths, work.given.new.overflowed, sizes.batch, sizes.capacity, sizes.new)
+        _, lengths, _, (batch, _, q_rows, capacity, cached, new, *_) = arguments(work)
+        out = None if work.out is None else view(work.out)
+        launch(lengths, work.given.new.overflowed, out, work.lse, batch, q_rows, capacity, cached, new, *widths)
 
     return [Stage("advance", advance)]
 
@@ -47,7 +58,9 @@ class _Append:
         self, problem: Problem, hopper: bool, arguments: CacheArguments, rotates_q: bool, for_decode: bool,
         programs: int,
     ) -> None:  # fmt: skip
-        rotary, head_dim = problem.rotary, problem.head_dim
+        rotary, head_dim, (k_code, v_code) = problem.rotary, problem.head_dim, codes_of(problem.format)
+        centres_keys = problem.encoding is not None and problem.new is not None
+        is_short = problem.new is not None and problem.new.k.shape[1] <= _SHORT_APPEND
         spec = AppendSpec(
             hopper=hopper,
             heads=problem.heads if rotates_q else 0,
@@ -59,9 +72,16 @@ class _Append:
             interleaved=rotary is not None and problem.options.rotary_interleaved,
             queries_advance=rotary is not None and problem.is_masked,
             hadamard_q=for_decode,
-            format=problem.format,
+            k_code=k_code,
+            v_code=v_code,
+            sample=centre.sample_size(problem) if centres_keys else 0,
+            chooses_centres=centres_keys and is_short,
         )
-        self._kernel = kernel(append_kernel, spec, launch_pdl=hopper)
+        options = {"launch_pdl": hopper, "num_warps": 8 if problem.encoding and head_dim > 128 else 4}
+        self._choose = None
+        if centres_keys and not is_short:
+            self._choose = kernel(centre_kernel, spec, **options)[(problem.sequences * problem.kv_heads,)]
+        self._kernel = kernel(append_kernel, spec, **options)
         self._launch = None if problem.packs_q else self._kernel[(programs,)]
         self._gain = rotation.gain(head_dim, iterations=1) if problem.encoding else 1.0
         self._arguments, self._rotates_q = arguments, rotates_q
@@ -79,10 +99,13 @@ class _Append:
         if (launch := self._launch) is None:  # packed queries have no RoPE and no new keys, so they are as one sequence
             launch, sizes = self._kernel[(_blocks(q),)], sizes._replace(q_len=q.shape[1])
         cos, sin, origins = (x if x is None else x.contiguous() for x in problem.rotary or Rotary())
-        _, hadamard, centre, _ = problem.encoding or (None, None, None, None)
+        hadamard = problem.encoding and problem.encoding.hadamard
         rotations = Rotations(cos, sin, None if cos is None else cos.shape[0] - 1, origins, hadamard, self._gain)
-        k, v, centre = (view(new.k), view(new.v), centre) if new else (None, None, None)
-        launch(source, rotated, k, v, cache, lengths, k_descale, v_descale, centre, rotations, *sizes)
+        k, v = (view(new.k), view(new.v)) if new else (None, None)
+        centres = Centres(*problem.encoding[2:]) if new and problem.encoding else None
+        if self._choose:
+            self._choose(k, cache, lengths, centres, rotations, *sizes)
+        launch(source, rotated, k, v, cache, lengths, k_descale, v_descale, centres, rotations, *sizes)
 
 
 def _blocks(x: Tensor) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from fused_mqa.call.features import Mask
-from fused_mqa.call.storage import CacheFormat
+from fused_mqa.call.storage import CacheFormat, Code
 
 # The running maximum before any key is seen. It is finite, so that a masked score minus it is -inf and not NaN.
 NO_SCORE = tl.constexpr(-3e38)
@@ -43,6 +43,7 @@ class DecodeSpec:
     sums_late: bool  # summing along the keys may cross warps; under 16 bits that waits until the loop is over
     stages: int  # the tiles in shared memory
     hadamard_q: bool  # whether q has yet to get the keys' rotation
+    spoils: bool  # whether to give NaN to a sequence whose new tokens did not fit
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,18 @@ class AppendSpec:
     interleaved: bool
     queries_advance: bool  # see Problem.is_masked
     hadamard_q: bool  # whether q gets the keys' Hadamard rotation
-    format: CacheFormat | None
+    k_code: Code | None
+    v_code: Code | None
+    sample: int  # the first keys of a sequence, which decide its centres
+    chooses_centres: bool  # if not, the centre kernel has, or the cache has none
+
+
+class Centres(NamedTuple):
+    """The last three fields of an `Encoding`."""
+
+    by_block: Any
+    first_keys: Any
+    homes: Any
 
 
 class Lengths(NamedTuple):
@@ -97,7 +109,7 @@ class Factors(NamedTuple):
     q_descale: Any
     k_descale: Any
     v_descale: Any
-    centre: Any  # [kv_heads, head_dim]: what a `KVCache` has taken off its keys
+    centres: Any  # what a `KVCache` has taken off its keys
     hadamard: Any  # the rotation that its values have had
     scores: Any
 

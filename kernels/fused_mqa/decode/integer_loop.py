@@ -19,6 +19,7 @@ from fused_mqa.common.scores import logits, shifted_lse
 from fused_mqa.common.tensors import Cache, View, element_pointers, find_blocks, token_offsets, within
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Factors, Sizes, Walk
+from fused_mqa.formats import centre
 from fused_mqa.formats.integer import words
 from fused_mqa.formats.integer.words import UNIT
 
@@ -40,7 +41,10 @@ def attend(
     row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
     scale = factors.scores.scale
 
-    queries, q_unit, q_sum, shift = _load_queries(q, q_rows, live, scale, factors.centre, kv_head, spec)
+    own = None
+    if factors.centres is not None:
+        own = centre.of_row(factors.centres, cache.k, row, kv_head, spec.kv_heads, spec.head_dim)
+    queries, q_unit, q_sum, shift = _load_queries(q, q_rows, live, scale, own, spec)
     q_middle, q_unit = tl.broadcast_to(q_sum * (-K.middle * UNIT), ROWS, KEYS), q_unit * (1 / UNIT)
 
     WIDTH: tl.constexpr = spec.block_d // V_PARTS
@@ -81,17 +85,16 @@ def attend(
     total = tl.sum(totals, 1)
     divisor = tl.where(total == 0, 1, total)
     lse = tl.where(total == 0, float("-inf"), top + tl.log2(divisor))
-    if factors.centre is not None:
+    if factors.centres is not None:
         lse = shifted_lse(lse, factors.scores, shift)
     return _undo_hadamard(outs, 1 / (divisor * UNIT), factors.hadamard, spec), lse
 
 
 @triton.jit
 def _load_queries(
-    q: View, q_rows: tl.tensor, live: tl.tensor, scale: tl.tensor, centre: tl.tensor, kv_head: tl.tensor,
-    spec: tl.constexpr,
-) -> tuple:  # fmt: skip
-    """The scaled queries as an operand for each part of K; and each row's unit, its sum, and its score of `centre`."""
+    q: View, q_rows: tl.tensor, live: tl.tensor, scale: tl.tensor, own_centre: tl.tensor, spec: tl.constexpr
+) -> tuple:
+    """The scaled queries as an operand for each part of K; and each row's unit, its sum, and its centre's score."""
     K: tl.constexpr = spec.format.keys
     PARTS: tl.constexpr = K.parts
     WORDS: tl.constexpr = spec.head_dim // PARTS
@@ -104,8 +107,8 @@ def _load_queries(
         x = tl.load(element_pointers(q, q_rows, dims), live[:, None] & exists, other=0.0).to(tl.float32) * scale
         parts += (x,)
         sizes = tl.maximum(sizes, tl.abs(x))
-        if centre is not None:
-            shifts += x * tl.load(centre + kv_head * spec.head_dim + dims[None, :], exists, other=0.0)
+        if own_centre is not None:
+            shifts += x * tl.load(own_centre + dims[None, :], exists, other=0.0)
     operands: tl.tuple = ()
     unit, sums = words.unit_of(sizes), zeros
     for part in tl.static_range(PARTS):

@@ -21,7 +21,8 @@ from fused_mqa.decode import integer_loop, pieces, scheduler
 from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes
 from fused_mqa.decode.pieces import RowTile, Share
 from fused_mqa.decode.scheduler import Extent
-from fused_mqa.formats.cache import SCALE_UNIT, widen_byte
+from fused_mqa.formats import centre
+from fused_mqa.formats.cache import SCALE_UNIT, widen_byte, widen_stored
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import pdl
 
@@ -29,12 +30,12 @@ from fused_mqa.sm90 import pdl
 @triton.jit(do_not_specialize=Sizes._fields)
 def attend_kernel(
     q: View, cache: Cache, lengths: Lengths, q_descale: Descale, k_descale: Descale, v_descale: Descale,
-    centre: tl.tensor, hadamard: tl.tensor, scores: Scores, results: Destinations,
+    centres: tl.tensor, hadamard: tl.tensor, scores: Scores, results: Destinations,
     batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor, cached: tl.tensor,
     new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
-    factors = Factors(q_descale, k_descale, v_descale, centre, hadamard, scores)
+    factors = Factors(q_descale, k_descale, v_descale, centres, hadamard, scores)
     sequences, dims = tl.arange(0, spec.batch_block or 1), tl.arange(0, spec.block_d)
     pieces.attend_to_all(_attend_piece, q, cache, factors, results, lengths, sizes, sequences, dims, spec)
 
@@ -64,9 +65,9 @@ def _attend_piece(
         descale = load_descale(factors.q_descale, b, kv_head) * load_descale(factors.k_descale, b, kv_head)
         UNIT: tl.constexpr = 1.0 if cache.scales is None else SCALE_UNIT
         scale = factors.scores.scale * descale * UNIT
-        if factors.centre is not None:
-            centre = tl.load(factors.centre + kv_head * spec.head_dim + dims[None, :], in_head, other=0.0)
-            shift = tl.sum(queries.to(tl.float32) * centre, 1) * (scale * (1 / UNIT))
+        if factors.centres is not None:
+            own = centre.of_row(factors.centres, cache.k, row, kv_head, spec.kv_heads, spec.head_dim) + dims[None, :]
+            shift = tl.sum(queries.to(tl.float32) * tl.load(own, in_head, other=0.0), 1) * (scale * (1 / UNIT))
         if FP8:
             # e4m3 widens to float16 in one instruction a pair, so the products run in float16, whatever q's range.
             queries = queries.to(tl.float32)
@@ -98,12 +99,12 @@ def _attend_piece(
                 scores = dot(q_even, tl.trans(widen_byte(k, False, spec.hopper)))
                 scores = dot(q_odd, tl.trans(widen_byte(k, True, spec.hopper)), scores) * scale
             else:
-                scores = dot(queries, tl.trans(k.to(queries.dtype))) * scale
+                scores = dot(queries, tl.trans(widen_stored(k, queries.dtype))) * scale
             if cache.scales is not None:
                 at = token_offsets(cache, cache.scales, blocks, keys, kv_head)
                 scales = tl.load(cache.scales.data + at, present, other=0)[None, :]
                 scores *= (scales << 16).to(tl.float32, bitcast=True)
-            scores = logits(scores, factors.scores, None if factors.centre is None else shift[:, None])
+            scores = logits(scores, factors.scores, None if factors.centres is None else shift[:, None])
             if spec.row_mask:
                 scores = hide(scores, keys[None, :], row_first[:, None], row_last[:, None])
             else:
@@ -119,16 +120,16 @@ def _attend_piece(
                 out = dot(probs, widen_byte(v, False, spec.hopper), out * decay)
                 out_odd = dot(probs, widen_byte(v, True, spec.hopper), out_odd * decay)
             else:
-                out = dot(probs, v.to(queries.dtype), out * decay)
+                out = dot(probs, widen_stored(v, queries.dtype), out * decay)
 
         if spec.pairs:
             out = tl.interleave(out, out_odd)
         total = tl.sum(totals, 1)
         out *= (load_descale(factors.v_descale, b, kv_head) * UNIT / tl.where(total == 0, 1, total))[:, None]
         lse = tl.where(total == 0, float("-inf"), top + tl.log2(tl.where(total == 0, 1, total)))
-        if factors.centre is not None:
+        if factors.centres is not None:
             lse = shifted_lse(lse, factors.scores, shift)
-    pieces.store(out, lse, factors, results, sizes, span, share, tokens, heads, dims, spec)
+    pieces.store(out, lse, factors, results, sizes, extent, share, tokens, heads, dims, spec)
 
 
 @triton.jit

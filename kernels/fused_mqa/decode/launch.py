@@ -15,14 +15,14 @@ from fused_mqa.common.launcher import Kernel, kernel
 from fused_mqa.common.scores import scores_of
 from fused_mqa.common.stages import Stage, Work
 from fused_mqa.common.tensors import View
-from fused_mqa.decode.append_launch import advance_stages, append_stages
+from fused_mqa.decode.append_launch import advance_stages, append_stages, needs_spoiling
 from fused_mqa.decode.arguments import CombineSpec, DecodeSpec, Destinations
 from fused_mqa.decode.cache_arguments import CacheArguments
 from fused_mqa.decode.combine import combine_kernel
 from fused_mqa.decode.hopper.kernel import attend_to_codes_kernel
 from fused_mqa.decode.kernel import attend_kernel
 from fused_mqa.decode.tiling import DecodeShape, DecodeTiling, Tiling, combine_tile
-from fused_mqa.formats import rotation
+from fused_mqa.formats import centre, rotation
 
 SUPPORTS = features.SHARED | {
     *features.tensors_of("cache", "new", "rotary", "descales"),
@@ -45,7 +45,7 @@ def stages(
     append = append_stages(problem, hopper, arguments, for_decode=not hadamard_q)
     own = _Decode(problem, choice, hopper, arguments, skip_long_queries, "append" if append else follows, hadamard_q)
     combine = [Stage("combine", own.combine)] if choice.tiling.workers > 1 else []
-    return [*append, Stage("attend", own.attend), *combine, *advance_stages(problem, hopper, arguments)]
+    return [*append, Stage("attend", own.attend), *combine, *advance_stages(problem, hopper, arguments, True)]
 
 
 class _Decode:
@@ -61,21 +61,20 @@ class _Decode:
         self._undo_hadamard = bool(problem.format and problem.encoding and problem.encoding.hadamard is not None)
         gain = rotation.gain(shape.head_dim, iterations=self._undo_hadamard)
         constants = row_mask, starts_late, pairs, gain, problem.mask, skip_long_queries, follows
-        chosen = _kernels(shape, tiling, problem.v_dim, hopper, *constants, hadamard_q and self._undo_hadamard)
+        flags = hadamard_q and self._undo_hadamard, needs_spoiling(problem)
+        chosen = _kernels(shape, tiling, problem.v_dim, hopper, *constants, *flags)
         self._attend, self._combine = chosen.attend[chosen.attend_grid], chosen.combine[chosen.combine_grid]
         self._arguments, self._workspace = arguments, chosen.workspace * (tiling.workers > 1)
-        # The centre lowers all of a row's products alike.
-        self._needs_centre = problem.needs_true_logits or not problem.has_linear_scores
-        self._packs_q = problem.packs_q
+        self._needs_centres, self._packs_q = centre.noticed(problem) is not None, problem.packs_q
 
     def attend(self, work: Work) -> None:
         problem, q, (cache, lengths, descales, sizes) = work.problem, work.q, self._arguments(work)
         partials = q.new_empty(self._workspace, dtype=torch.float32) if self._workspace else None
-        centre = problem.encoding.centre if problem.encoding and self._needs_centre else None
+        centres = problem.encoding.centres if problem.encoding and self._needs_centres else None
         hadamard = problem.encoding.hadamard if problem.encoding and self._undo_hadamard else None
         results = Destinations(work.out, work.lse, partials)
         source = View(q, 0, *q.stride()[1:]) if self._packs_q else View(q, *q.stride())
-        self._attend(source, cache, lengths, *descales, centre, hadamard, scores_of(problem), results, *sizes)
+        self._attend(source, cache, lengths, *descales, centres, hadamard, scores_of(problem), results, *sizes)
         work.held[self] = lengths, results, *sizes
 
     def combine(self, work: Work) -> None:
@@ -109,6 +108,7 @@ def _kernels(
     skip_long_queries: bool,
     follows: str,
     hadamard_q: bool,
+    spoils: bool,
 ) -> _Kernels:
     row_blocks = cdiv(shape.q_len * tiling.pack, tiling.block_q)
     spec = DecodeSpec(
@@ -135,6 +135,7 @@ def _kernels(
         sums_late=shape.element_size == 1 and tiling.block_q < (min(32, 16 * tiling.warps) if shape.format else 64),
         stages=tiling.prefetch,
         hadamard_q=hadamard_q,
+        spoils=spoils,
     )
     # Triton keeps one buffer fewer than it has stages.
     stages = tiling.prefetch + 1

@@ -15,7 +15,6 @@ from fused_mqa.common import padding_rows
 from fused_mqa.common.mask import highest_key, lowest_key
 from fused_mqa.common.primitives import LN_2, narrow
 from fused_mqa.common.scores import with_sink
-from fused_mqa.common.sequences import Span
 from fused_mqa.common.tensors import Cache, View, cache_row
 from fused_mqa.decode import scheduler
 from fused_mqa.decode.arguments import Destinations, Factors, Lengths, Sizes, Walk
@@ -108,7 +107,7 @@ def _attend_share(
 def walk_of(
     cache: Cache, sizes: Sizes, row_tile: RowTile, b: tl.tensor, extent: Extent, share: Share, spec: tl.constexpr
 ) -> Walk:
-    span, first, _, origin, diagonal = extent
+    span, first, _, origin, diagonal, _ = extent
     first_head, first_row = row_tile
     stride = share.stride
     kv_head, row = first_head // (spec.heads // spec.kv_heads), cache_row(cache, b)
@@ -130,13 +129,15 @@ def rows_of(row_tile: RowTile, offsets: tl.tensor, spec: tl.constexpr) -> tuple:
 
 @triton.jit
 def store(
-    out: tl.tensor, lse: tl.tensor, factors: Factors, results: Destinations, sizes: Sizes, span: Span, share: Share,
-    tokens: tl.tensor, heads: tl.tensor, dims: tl.tensor, spec: tl.constexpr,
+    out: tl.tensor, lse: tl.tensor, factors: Factors, results: Destinations, sizes: Sizes, extent: Extent,
+    share: Share, tokens: tl.tensor, heads: tl.tensor, dims: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """`lse` is in base 2."""
+    span = extent.queries
     live = tokens < span.length
     # A sink counts once, with the sequence's first tile.
     out, lse = with_sink(out, lse, factors.scores, heads, live & (share.skip == 0))
+    out, lse = scheduler.spoilt(out, extent, spec), scheduler.spoilt(lse, extent, spec)
 
     inside = live[:, None] if spec.v_dim == spec.block_d else live[:, None] & (dims < spec.v_dim)[None, :]
     index, entry = tokens * spec.heads + heads, span.entry.to(tl.int64)

@@ -28,6 +28,8 @@ class Extent(NamedTuple):
     """Where the sequence's first key lies in the cache."""
     diagonal: tl.tensor
     """The first query's position, counted from there."""
+    fits: tl.tensor
+    """Whether the cache took the sequence's new tokens."""
 
 
 @triton.jit
@@ -56,13 +58,14 @@ def cache_extent(lengths: Lengths, sizes: Sizes, b: tl.tensor) -> tuple:
 @triton.jit
 def extent_of(lengths: Lengths, sizes: Sizes, b: tl.tensor, spec: tl.constexpr) -> Extent:
     """Of all the queries of sequence b."""
-    cached, new = cache_extent(lengths, sizes, b)
-    queries, end, origin = sequences.span_of(lengths.cu_q, lengths.used_q, sizes.q_rows, b), cached + new, b * 0
+    cached, new, fits = wanted_extent(lengths, sizes, b)
+    end = cached + tl.where(fits, new, 0)
+    queries, origin = sequences.span_of(lengths.cu_q, lengths.used_q, sizes.q_rows, b), b * 0
     if lengths.leftpad is not None:
         origin = tl.minimum(tl.maximum(tl.load(lengths.leftpad + b), 0), end)
     diagonal = end - origin - queries.length
     first = origin + tl.maximum(lowest_key(diagonal, sizes.left, spec.mask), 0)
-    return Extent(queries, first, end, origin, diagonal)
+    return Extent(queries, first, end, origin, diagonal, fits)
 
 
 @triton.jit
@@ -72,15 +75,21 @@ def part_of(whole: Extent, done: tl.tensor, sizes: Sizes, spec: tl.constexpr) ->
     first = whole.origin + tl.maximum(lowest_key(diagonal, sizes.left, spec.mask), 0)
     end = whole.origin + tl.maximum(highest_key(diagonal + count - 1, sizes.right, spec.mask) + 1, 0)
     queries = Span(whole.queries.entry, whole.queries.start + done, count)
-    return Extent(queries, first, tl.minimum(end, whole.end), whole.origin, diagonal)
+    return Extent(queries, first, tl.minimum(end, whole.end), whole.origin, diagonal, whole.fits)
 
 
 @triton.jit
 def visible_slots(extent: Extent, tokens: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> tuple:
     """The first and the last slot that each of these query tokens sees."""
-    _, first, end, origin, diagonal = extent
+    _, first, end, origin, diagonal, _ = extent
     first = tl.maximum(origin + lowest_key(diagonal + tokens, sizes.left, spec.mask), first)
     return first, tl.minimum(origin + highest_key(diagonal + tokens, sizes.right, spec.mask), end - 1)
+
+
+@triton.jit
+def spoilt(x: tl.tensor, extent: Extent, spec: tl.constexpr) -> tl.tensor:
+    """NaN if the sequence's new tokens did not fit, since a result without them would look right."""
+    return tl.where(extent.fits, x, float("nan")) if spec.spoils else x
 
 
 @triton.jit

@@ -13,8 +13,7 @@ from fused_mqa import reference
 from fused_mqa.call import features
 from fused_mqa.call.problem import Gradients, Problem, Results
 from fused_mqa.call.storage import E4M3, Descales, Packing
-from fused_mqa.common.primitives import E4M3_MAX
-from fused_mqa.formats import cache
+from fused_mqa.formats import cache, centre
 
 # Bound now, since `use_for_sdpa` replaces the name.
 torch_sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -44,11 +43,31 @@ def run(problem: Problem, attend: Shortcut = lambda _: None, differentiate: Shor
         q, k = with_rope(problem, problem.q, problem.k)
         rest = replace(problem, q=q, k=k, rotary=None)
     results = blank(rest) if rest.q is None else (not rest.is_empty and attend(rest)) or _attend(rest)
-    if problem.cache and rest.cache and problem.new and problem.new.overflowed is not None:
-        new, cached, lengths = problem.new, problem.cache.cache_seqlens, rest.cache.cache_seqlens
-        new.overflowed.logical_or_((lengths == cached) & ((new.k.shape[1] if new.counts is None else new.counts) > 0))
-        cached.copy_(lengths)
+    if problem.cache and rest.cache and (new := problem.new):
+        before, after = problem.lengths()
+        is_lost = (after == before) & (
+            (new.k.shape[1] if new.counts is None else new.counts.clamp(max=new.k.shape[1])) > 0
+        )
+        if new.overflowed is not None:
+            is_lost = new.overflowed.logical_or_(is_lost)
+            problem.cache.cache_seqlens.copy_(after)
+        spoil(problem, results, is_lost)
     return results
+
+
+def spoil(problem: Problem, results: Results, is_lost: Tensor) -> None:
+    """Gives NaN to the queries of these sequences, which lack some of their tokens."""
+    (out, lse), rows = results, is_lost[:, None]
+    if out is None or not len(is_lost):
+        return
+    if packing := problem.packing:
+        starts, ends = spans(packing.cu_seqlens_q, packing.seqused_q, problem.q)
+        row = torch.arange(out.shape[1], device=out.device)
+        rows = rows & (starts[:, None] <= row) & (row < ends[:, None])
+        rows = rows.any(0, keepdim=True) if problem.packs_q else rows
+    out.masked_fill_(rows[:, :, None, None], torch.nan)
+    if lse is not None:
+        lse.masked_fill_(rows[:, None], torch.nan)
 
 
 def blank(problem: Problem) -> Results:
@@ -92,7 +111,9 @@ def read(problem: Problem, row: int, length: int) -> tuple[Tensor, Tensor]:
     if problem.encoding is None:
         return k.float(), v.float()
     scales = reference.read_cache(problem.encoding.scales, row, length, table)
-    return cache.decode(k, v, scales, problem.encoding, problem.format)
+    centres = problem.encoding.centres
+    own = centres[row] if table is None else centres[table[row, :1].clamp(0, len(centres) - 1)]
+    return cache.decode(k, v, scales, own, problem.encoding, problem.format)
 
 
 def spans(offsets: Tensor | None, used: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,14 +148,14 @@ def _append(problem: Problem) -> Problem:
             q = _rotate(problem, q.to(problem.out_dtype), origins + steps)
     where = before, after - before, problem.cache.cache_batch_idx, problem.cache.page_table
     if problem.encoding:
-        k, v, words = cache.encode(k, v, problem.encoding, problem.format)
+        k, v, words = cache.encode(k, v, centre.update(problem, k, before, after), problem.encoding, problem.format)
         reference.write_cache(problem.encoding.scales, words, *where)
     _, k_descale, v_descale = problem.descales or Descales()
     for target, x, descale in ((problem.k, k, k_descale), (problem.v, v, v_descale)):
         if descale is not None and problem.new.k.dtype != E4M3:
             x = x / descale[:, None, :, None]
-        stored = x.clamp(-E4M3_MAX.value, E4M3_MAX.value) if target.dtype == E4M3 else x
-        reference.write_cache(target, stored.to(target.dtype), *where)
+        is_rounded_here = target.dtype == E4M3 and x.dtype != E4M3
+        reference.write_cache(target, cache.as_e4m3(x) if is_rounded_here else x.to(target.dtype), *where)
     return problem.after_append(q, after)
 
 

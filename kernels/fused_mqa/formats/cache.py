@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fused_mqa import reference
-from fused_mqa.call.storage import CacheFormat, Encoding
-from fused_mqa.common.primitives import E4M3_MAX, power_of_two_above
+from fused_mqa.call.storage import E4M3, CacheFormat, Code, Encoding
+from fused_mqa.common.primitives import E4M3_MAX, INTERPRETED, power_of_two_above
 from fused_mqa.formats import rotation
 
 # A token's scale is a power of two, kept as a multiple of SCALE_UNIT. V's multiple goes into the float16
@@ -21,6 +21,7 @@ SCALE_UNIT = tl.constexpr(2.0**-7)
 LEAST_SCALE = tl.constexpr(2.0**-4)
 # The bfloat16 below 2**15. With 2**15 itself, float16's largest value would round up to infinity.
 GREATEST_SCALE = tl.constexpr(32640.0)
+_ROUNDS_TO_E4M3 = tl.constexpr(464.0)  # half a step above `E4M3_MAX`
 
 
 @triton.jit
@@ -28,6 +29,22 @@ def token_scale(x: tl.tensor) -> tl.tensor:
     """Per row, in units of `SCALE_UNIT`, the least allowed scale that brings it within e4m3's range."""
     needed = tl.maximum(tl.max(tl.abs(x), 1) * (1 / (E4M3_MAX * SCALE_UNIT)), LEAST_SCALE)
     return tl.minimum(power_of_two_above(needed), GREATEST_SCALE)
+
+
+@triton.jit
+def within_range(x: tl.tensor) -> tl.tensor:
+    """NaN for a row that has a value past e4m3's range, which would saturate and leave a plausible output."""
+    fits = tl.min((tl.abs(x) <= _ROUNDS_TO_E4M3).to(tl.int32), 1, keep_dims=True) == 1
+    return tl.where(fits, x, float("nan"))
+
+
+@triton.jit
+def widen_stored(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Keys or values as `dtype`, with the NaN of `within_range`."""
+    if INTERPRETED and x.dtype.is_fp8():  # the interpreter reads it as 480
+        x = x.to(tl.float32)
+        x = tl.where(tl.abs(x) > E4M3_MAX, float("nan"), x)
+    return x.to(dtype)
 
 
 @triton.jit
@@ -47,33 +64,55 @@ def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl
         )
     else:
         byte = (pairs >> 8 if HIGH else pairs).to(tl.int8)
-        wide = byte.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        wide = widen_stored(byte.to(tl.float8e4nv, bitcast=True), tl.float16)
     return wide
 
 
-def encode(k: Tensor, v: Tensor, encoding: Encoding, codes: CacheFormat | None) -> tuple[Tensor, Tensor, Tensor]:
-    """For float32 k and v, [..., kv_head, dim]: what is left to round of each, and the words that hold their scales."""
-    k = rotated(k, encoding) - encoding.centre
-    if codes:
-        k, k_step = reference.quantise(k, codes.keys.bits, codes.keys.widest_step)
-        v, v_step = reference.quantise(rotated(v, encoding), codes.values.bits, codes.values.widest_step)
-        return k, v, torch.stack([k_step, v_step], -1).view(torch.int32)[..., 0]
-    both = torch.stack([k, v], -1)
-    needed = both.abs().amax(-2, keepdim=True) / (E4M3_MAX.value * SCALE_UNIT.value)
+def as_e4m3(x: Tensor) -> Tensor:
+    """With the rule of `within_range`."""
+    fits = (x.abs() <= _ROUNDS_TO_E4M3.value).all(-1, keepdim=True)
+    return torch.where(fits, x.clamp(-E4M3_MAX.value, E4M3_MAX.value), torch.nan).to(E4M3)
+
+
+def rounded(x: Tensor, code: Code | None) -> tuple[Tensor, Tensor]:
+    """Float32 rows as words of that code, or without one in e4m3; and each row's scale, in bfloat16."""
+    if code:
+        return reference.quantise(x, code.bits, code.widest_step)
+    needed = x.abs().amax(-1, keepdim=True) / (E4M3_MAX.value * SCALE_UNIT.value)
     scales = needed.clamp(min=LEAST_SCALE.value).log2().ceil().exp2().clamp(max=GREATEST_SCALE.value)
-    k, v = (both / (scales * SCALE_UNIT.value)).unbind(-1)
-    return k, v, scales.bfloat16().view(torch.int32)[..., 0, 0]
+    return as_e4m3(x / (scales * SCALE_UNIT.value)), scales[..., 0].bfloat16()
 
 
-def decode(k: Tensor, v: Tensor, words: Tensor, encoding: Encoding, codes: CacheFormat | None) -> tuple[Tensor, Tensor]:
+def widened(x: Tensor, scales: Tensor, code: Code | None) -> Tensor:
+    """The inverse of `rounded`."""
+    if code:
+        return reference.dequantise(x, scales, code.bits)
+    return x.float() * (scales.float() * SCALE_UNIT.value)[..., None]
+
+
+def codes_of(codes: CacheFormat | None) -> tuple[Code | None, Code | None]:
+    """K's and V's, or None for e4m3."""
+    return (codes.keys, codes.values) if codes else (None, None)
+
+
+def halves(words: Tensor) -> tuple[Tensor, ...]:
+    """Views of K's scales and of V's."""
+    return words[..., None].view(torch.bfloat16).unbind(-1)
+
+
+def encode(k: Tensor, v: Tensor, centre: Tensor, encoding: Encoding, codes: CacheFormat | None) -> tuple[Tensor, ...]:
+    """What the cache stores of float32 k and v, [..., kv_head, dim], and the words that hold their scales."""
+    k, k_scales = rounded(rotated(k, encoding) - centre, codes_of(codes)[0])
+    v, v_scales = rounded(rotated(v, encoding), codes.values) if codes else rounded(v, None)
+    return k, v, torch.stack([k_scales, v_scales], -1).view(torch.int32)[..., 0]
+
+
+def decode(
+    k: Tensor, v: Tensor, words: Tensor, centre: Tensor, encoding: Encoding, codes: CacheFormat | None
+) -> tuple[Tensor, Tensor]:
     """The inverse of `encode`, in float32."""
-    k_scale, v_scale = words[..., None].view(torch.bfloat16).float().unbind(-1)
-    if codes:
-        k = reference.dequantise(k, k_scale, codes.keys.bits)
-        v = rotated(reference.dequantise(v, v_scale, codes.values.bits), encoding, inverse=True)
-    else:
-        k, v = (x.float() * (scale * SCALE_UNIT.value)[..., None] for x, scale in ((k, k_scale), (v, v_scale)))
-    return rotated(k + encoding.centre, encoding, inverse=True), v
+    k, v = map(widened, (k, v), halves(words), codes_of(codes))
+    return rotated(k + centre, encoding, inverse=True), rotated(v, encoding, inverse=True) if codes else v
 
 
 def rotated(x: Tensor, encoding: Encoding, inverse: bool = False) -> Tensor:

@@ -36,6 +36,7 @@ class LatentSpec:
     has_parts: bool  # whether a sequence may have more queries than `Sizes.q_len`, or none
     pingpong: bool  # whether a block's P x V is held back until the next block's Q x K is nearly over
     split: bool  # whether a sequence's keys may be shared among workers
+    spoils: bool  # whether to give NaN to a sequence whose new tokens did not fit
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def stages(problem: Problem, tiling: LatentTiling, hopper: bool) -> list[Stage]:
     arguments = CacheArguments(problem, problem.q.shape[1] * (not problem.packs_q), 1)
     own = _Latent(problem, tiling, arguments)
     combine = [Stage("combine", own.combine)] if tiling.spec.split else []
-    append, advance = append_stages(problem, hopper, arguments), advance_stages(problem, hopper, arguments)
+    append, advance = append_stages(problem, hopper, arguments), advance_stages(problem, hopper, arguments, True)
     return [*append, Stage("attend", own.attend), *combine, *advance]
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from fused_mqa.common.primitives import LN_2
 from fused_mqa.common.scores import Scores, with_sink
 from fused_mqa.decode.arguments import Destinations, Sizes
+from fused_mqa.decode.scheduler import spoilt
 from fused_mqa.latent import scheduler
 from fused_mqa.latent.scheduler import Piece
 
@@ -41,6 +42,7 @@ def finish_softmax(
     tokens, heads, exists = scheduler.rows_of(piece.extent, offsets, spec)
     factor, lse = 1 / divisor, tl.where(total == 0, float("-inf"), top + tl.log2(divisor))
     factor, lse = with_sink(factor, lse, scores, heads, exists & piece.leads)  # once, with the unit's first block
+    factor, lse = spoilt(factor, piece.extent, spec), spoilt(lse, piece.extent, spec)
     if spec.split and not piece.is_whole:
         slots = scheduler.count_slots(sizes)
         lses = results.partials + slots.to(tl.int64) * sizes.q_len * spec.heads * spec.v_dim

@@ -12,6 +12,7 @@ from fused_mqa.call.storage import is_aligned
 from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.config import KernelConfig, UnsupportedError
+from fused_mqa.decode.append_launch import needs_spoiling
 from fused_mqa.decode.tiling import visible_keys
 from fused_mqa.latent.arguments import LatentSpec, MergeSpec
 from fused_mqa.latent.hopper.buffers import KEYS, ROWS, STAGES
@@ -105,6 +106,7 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
         has_parts=problem.packing is not None or q_len < tokens,
         pingpong=bool(config.pingpong),
         split=workers > (1 if balances else batch),
+        spoils=needs_spoiling(problem),
     )
     rows = q_len * problem.heads
     usual = min(cdiv(workers, batch), blocks // (2 if balances and rows > FEW_ROWS.value else 1))

@@ -8,10 +8,11 @@ import triton.language as tl
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices, rows, sequences
 from fused_mqa.common.launcher import kernel
-from fused_mqa.common.primitives import narrow, widen
+from fused_mqa.common.primitives import narrow
 from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
 from fused_mqa.common.tensors import View, row_starts, stored, strided
-from fused_mqa.formats import rotation
+from fused_mqa.formats import centre, rotation
+from fused_mqa.formats.cache import widen_stored
 from fused_mqa.formats.integer import words
 
 _GATHERED = 64  # keys at a time
@@ -20,7 +21,7 @@ _GATHERING_PER_SM = 8
 
 @triton.jit(do_not_specialize=rows.SIZES)
 def gather_kernel(
-    k: View, v: View, k_out: View, v_out: View, steps: View, hadamard: tl.tensor, centre: tl.tensor,
+    k: View, v: View, k_out: View, v_out: View, steps: View, hadamard: tl.tensor, centres: tl.tensor,
     tables: Tables, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, size: tl.constexpr,
     head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, codes: tl.constexpr, gain: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -39,10 +40,11 @@ def gather_kernel(
             K: tl.constexpr = codes.keys
             V: tl.constexpr = codes.values
             k_step, v_step = words.split_steps(tl.load(row_starts(steps, span, token, head), exists[:, None], other=0))
-            column = tl.arange(0, dim)[None, :]
-            keys = words.levels(row_starts(k, span, token, head), exists, hadamard, K, head_dim, dim) * (k_step * gain)
-            keys += tl.load(centre + head * head_dim + column, column < head_dim, other=0.0)
-            _store(row_starts(k_out, packed, token, head), keys, exists, head_dim)
+            keys = words.levels(row_starts(k, span, token, head), exists, hadamard, K, head_dim, dim) * k_step
+            if centres is not None:
+                own = centre.of_row(centres, k, span.entry, head, heads, head_dim)
+                keys = words.plus_centre(keys, own, hadamard, K, head_dim, dim)
+            _store(row_starts(k_out, packed, token, head), keys * gain, exists, head_dim)
             values = words.levels(row_starts(v, span, token, head), exists, hadamard, V, v_dim, dim) * (v_step * gain)
             _store(row_starts(v_out, packed, token, head), values, exists, v_dim)
 
@@ -58,7 +60,8 @@ def _store(target: tl.tensor, x: tl.tensor, exists: tl.tensor, width: tl.constex
 def _copy(source: tl.tensor, target: tl.tensor, exists: tl.tensor, width: tl.constexpr, dim: tl.constexpr) -> None:
     column = tl.arange(0, dim)[None, :]
     inside = exists[:, None] & (column < width)
-    tl.store(target + column, widen(tl.load(source + column, mask=inside, other=0.0), target.dtype.element_ty), inside)
+    x = tl.load(source + column, mask=inside, other=0.0)
+    tl.store(target + column, widen_stored(x, target.dtype.element_ty), inside)
 
 
 def gather(problem: Problem) -> Problem:
@@ -67,12 +70,12 @@ def gather(problem: Problem) -> Problem:
     k, v = (problem.q.new_empty((1, problem.capacity, heads, width)) for width in widths)
     size = _GATHERED // 2 if problem.format and problem.tile_dim > 128 else _GATHERED
     programs = min(problem.k_slots(size) * heads, _GATHERING_PER_SM * devices.limits(k.device).sms)
-    steps = hadamard = centre = None
+    steps = hadamard = centres = None
     if encoding := problem.encoding:
         steps, hadamard = stored(problem, encoding.scales, encoding.scales)[0], encoding.hadamard
-        centre = encoding.plain_centre
+        centres = centre.noticed(problem)
     gain = rotation.gain(problem.head_dim, iterations=hadamard is not None)
     launch = kernel(gather_kernel, size, *widths, problem.tile_dim, problem.format, gain)[(programs,)]
     copies = *stored(problem, problem.k, problem.v), strided(k), strided(v)
-    launch(*copies, steps, hadamard, centre, tables_of(problem), *problem.sizes, heads)
+    launch(*copies, steps, hadamard, centres, tables_of(problem), *problem.sizes, heads)
     return replace(problem, k=k, v=v, cache=None, encoding=None, format=None)

@@ -151,6 +151,9 @@ def test_decode_matches_the_reference(case, on_path, device, draw, ints, assert_
     }
     seen_q = seen_q * descales["q"].repeat_interleave(heads // kv_heads, 2)
     for b, row in enumerate(rows):
+        if case.lengths[b] + case.new > case.capacity:
+            assert out[b].isnan().all() and lse[b].isnan().all()
+            continue
         k, v = (x[row, None, leftpad[b] : ends[b]] * descales[name][b] for x, name in zip(dense, "kv", strict=True))
         wide = (x.double() for x in (seen_q[b, None], k, v[..., : case.v_dim]))
         expected, expected_lse = reference.attention(*wide, return_softmax_lse=True, **masks)

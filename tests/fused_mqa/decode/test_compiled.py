@@ -24,6 +24,14 @@ def first_tokens(head_dim, options):
         cache.append(k, k, counts=[300, 1])
 
 
+def with_centres(head_dim, tokens, path="hopper", limits=devices.H100):
+    cache = KVCache(2, 512, 2, head_dim, dtype=torch.float16, device="cpu", format="int8", page_size=16)
+    q, table = torch.empty(2, tokens, 4, head_dim, dtype=torch.float16), torch.empty(512, 32)
+    rope = {"rotary_cos": table, "rotary_sin": table, "rotary_interleaved": False}
+    with as_gpu(path, limits):
+        cache.attend(q, q[:, :, :2], q[:, :, :2], sequences=[1, 0], return_softmax_lse=True, **rope)
+
+
 def reading_codes():
     cache = KVCache(4, 4096, 1, 128, dtype=torch.float16, device="cpu", format="k8v4")
     with as_gpu():
@@ -62,8 +70,7 @@ def growing_lengths():
     ("batch", "options"), [(1, {}), (4, {"page_size": 16}), (4, {"fp8": True})], ids=["one", "paged", "fp8"]
 )
 def test_the_hopper_loop_streams_the_cache(batch, options):
-    *before, append, attend, combine, advance = in_compiler(cache_step, batch, options)
-    assert [kernel.name for kernel in before] == ["centre_kernel"] * options.get("fp8", 0)
+    append, attend, combine, advance = in_compiler(cache_step, batch, options)
     (loop,) = attend.inner_loops()
     copies = [line for line in loop if "LDGSTS" in line]
     # The only narrow loads are a tile's scales and its pages.
@@ -82,7 +89,7 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
 )
 @pytest.mark.parametrize("path", ["hopper", "portable"])
 def test_codes_reach_the_tensor_cores_once_and_unconverted(batch, options, path):
-    _, append, attend, *_ = in_compiler(cache_step, batch, options, path)
+    append, attend, *_ = in_compiler(cache_step, batch, options, path)
     (loop,) = attend.inner_loops()
     if path == "hopper":  # 64 keys are 8 products of 64 x 16 codes, and so are their values
         assert sum("HGMMA" in line for line in loop) == (16 if batch == 1 else 32) and not attend.serialised
@@ -94,10 +101,22 @@ def test_codes_reach_the_tensor_cores_once_and_unconverted(batch, options, path)
 
 
 @pytest.mark.parametrize(("head_dim", "options"), [(256, {"format": "int8"}), (72, {"fp8": True, "incoherent": False})])
-def test_an_empty_cache_chooses_its_centre_in_one_launch(head_dim, options):
+def test_a_long_append_chooses_its_centres_in_one_launch(head_dim, options):
     kernels = in_compiler(first_tokens, head_dim, options)
     assert [kernel.name for kernel in kernels] == ["centre_kernel", "append_kernel", "advance_kernel"]
     assert kernels[0].spill_bytes == 0
+
+
+@pytest.mark.parametrize(("tokens", "reader"), [(1, "attend_to_codes_kernel"), (256, "gather_kernel")])
+def test_the_centres_are_read_for_an_lse(tokens, reader):
+    kernels = {kernel.name: kernel for kernel in in_compiler(with_centres, 128, tokens)}
+    assert ("centre_kernel" in kernels) == (tokens > 1)
+    assert kernels[reader].spill_bytes == kernels["append_kernel"].spill_bytes == 0
+
+
+def test_the_widest_centres_are_chosen_within_99_kib():
+    kernels = in_compiler(with_centres, 256, 1, "portable", L4, capability=89)
+    assert kernels[0].name == "append_kernel" and all(kernel.shared_bytes <= L4.shared_bytes for kernel in kernels)
 
 
 def test_without_rope_the_hopper_kernel_rotates_q_itself():

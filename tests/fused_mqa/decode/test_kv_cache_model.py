@@ -7,24 +7,22 @@ import torch
 
 from fused_mqa import KVCache, reference
 
-BATCH, MAX_LEN, PAGE, PAGES, DIM, STEPS = 3, 40, 4, 18, 64, 40
+BATCH, MAX_LEN, DIM, STEPS = 3, 40, 64, 40
 # How far a sequence's keys, less their offset, and its values may be from what was appended.
 ERRORS = {None: 0, "int8": 0.015, "fp8": 0.05, "int4": 0.2}
-ONE_CENTRE = pytest.mark.xfail(reason="all sequences of a cache have one centre", strict=True, raises=AssertionError)
 
 
 class Run:
-    """A request is a sequence's life from its first token on. Its keys have an offset of 100 in four channels."""
+    """A request is a sequence's life from its first token on. Its keys have an offset in channels of its own."""
 
-    def __init__(self, seed, format, pages, offsets_differ, device):
+    def __init__(self, seed, format, page_size, pages, device):
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.cache = KVCache(
-            BATCH, MAX_LEN, 1, DIM, dtype=torch.half, device=device, format=format, page_size=PAGE, pages=pages
+            BATCH, MAX_LEN, 1, DIM, dtype=torch.half, device=device, format=format, page_size=page_size, pages=pages
         )
-        self.format, self.pages, self.offsets_differ, self.device = format, pages, offsets_differ, device
+        self.format, self.page_size, self.pages, self.device = format, page_size, pages, device
         self.tokens = [torch.empty(2, 0, 1, DIM, dtype=torch.half, device=device) for _ in range(BATCH)]
         self.offsets = [None] * BATCH
-        self.channel = 0
 
     @property
     def lengths(self):
@@ -37,18 +35,14 @@ class Run:
         return torch.tensor(numbers, dtype=torch.int32, device=self.device) if self.random.random() < 0.5 else numbers
 
     def begin_requests(self, rows):
-        """Requests that are in the cache together have the same offset, unless `offsets_differ`."""
-        is_empty = not any(self.lengths)
-        for position, b in enumerate(rows):
+        for b in rows:
             if self.lengths[b] == 0:
-                if self.offsets_differ or (is_empty and position == 0):
-                    self.channel = self.random.randrange(0, DIM, 4)
-                self.offsets[b] = torch.zeros(DIM, device=self.device)
-                self.offsets[b][self.channel : self.channel + 4] = 100
+                channel, self.offsets[b] = self.random.randrange(0, DIM, 4), torch.zeros(DIM, device=self.device)
+                self.offsets[b][channel : channel + 4] = 100
 
     def append(self):
         rows = self.random.sample(range(BATCH), self.random.randint(1, BATCH))
-        tokens = self.random.choice([1, 3, 18]) if any(self.lengths) else 18
+        tokens = self.random.choice([1, 3, 18])
         counts = [self.random.choice([0, tokens, tokens, (tokens + 1) // 2]) for _ in rows]
         self.begin_requests(rows)
         new, q = self.draw(2, len(rows), tokens, 1, DIM), self.draw(len(rows), tokens, 2, DIM)
@@ -63,7 +57,7 @@ class Run:
             else:
                 self.cache.append(*new, **keywords)
         except ValueError as error:
-            most_pages = sum(-(-count // PAGE) + 1 for count in counts)
+            most_pages = sum(-(-count // self.page_size) + 1 for count in counts)
             assert max(wanted) > MAX_LEN or ("pages" in str(error) and self.cache.free_pages < most_pages)
             return
         for position, (b, count) in enumerate(zip(rows, counts, strict=True)):
@@ -93,7 +87,7 @@ class Run:
         """A sequence takes over the pages of a longer one, and with them its request."""
         target, source = sorted(self.random.sample(range(BATCH), 2), key=self.lengths.__getitem__)
         if length := self.lengths[target]:
-            columns = -(-length // PAGE)
+            columns = -(-length // self.page_size)
             self.cache.page_table[target, :columns] = self.cache.page_table[source, :columns]
             self.tokens[target], self.offsets[target] = self.tokens[source][:, :length], self.offsets[source]
 
@@ -102,8 +96,9 @@ class Run:
         for b, (k, v) in enumerate(self.tokens):
             if len(k):
                 keys, values = self.cache.read(b)
-                assert (keys - k).norm() <= ERRORS[self.format] * (k - self.offsets[b]).norm()
-                assert (values - v).norm() <= ERRORS[self.format] * v.float().norm()
+                bound = ERRORS[self.format] * (1.5 if len(k) == 1 else 1)  # a lone row's error varies most
+                assert (keys - k).norm() <= bound * (k - self.offsets[b]).norm()
+                assert (values - v).norm() <= bound * v.float().norm()
 
 
 def play(run):
@@ -115,19 +110,13 @@ def play(run):
     assert run.cache.free_pages == run.pages
 
 
-@pytest.mark.parametrize("pages", [None, PAGES])
+@pytest.mark.parametrize(("page_size", "pages"), [(4, None), (4, 18), (16, 7)])
 @pytest.mark.parametrize("format", ERRORS)
-def test_every_sequence_holds_what_it_was_given(format, pages, without_triton):
+def test_every_sequence_holds_what_it_was_given(format, page_size, pages, without_triton):
     for seed in range(8):
-        play(Run(seed, format, pages, format is None, "cpu"))
+        play(Run(seed, format, page_size, pages, "cpu"))
 
 
-def test_the_same_in_the_kernels(device):
-    play(Run(0, "int8", PAGES, False, device))
-
-
-@ONE_CENTRE
-@pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
-def test_requests_of_very_different_keys(format, without_triton):
-    for seed in range(2):
-        play(Run(seed, format, PAGES, True, "cpu"))
+@pytest.mark.parametrize(("page_size", "pages"), [(4, 18), (16, 7)])
+def test_the_same_in_the_kernels(page_size, pages, device):
+    play(Run(0, "int8", page_size, pages, device))

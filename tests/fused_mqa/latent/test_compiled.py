@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from fused_mqa import KernelConfig, fused_mqa_kernel
 from fused_mqa.common import devices
@@ -37,3 +38,15 @@ def test_the_hopper_loops_are_lean(name, pingpong):
 def test_the_portable_kernels_fit_an_a100(name):
     kernel, _ = in_compiler(attend, name, None, "portable", A100, capability=80)
     assert kernel.shared_bytes <= A100.shared_bytes and kernel.spills_in_a_loop == 0
+
+
+def append_and_attend():
+    q, cache = torch.empty(4, 1, 16, 576, dtype=torch.bfloat16), torch.empty(4, 4096, 1, 576, dtype=torch.bfloat16)
+    new, lengths = q[:, :, :1], torch.zeros(4, dtype=torch.int32)
+    with as_gpu():
+        fused_mqa_kernel(q, cache, cache[..., :512], new, new[..., :512], cache_seqlens=lengths)
+
+
+def test_tokens_that_may_not_fit_need_no_launch_of_their_own():
+    append, kernel, _ = in_compiler(append_and_attend)
+    assert (append.name, kernel.name) == ("append_kernel", "latent_kernel") and not kernel.serialised

@@ -33,7 +33,7 @@ _HEADROOM = gl.constexpr(8)
 @gluon.jit(do_not_specialize=Sizes._fields)
 def attend_to_codes_kernel(
     q: View, cache: Cache, lengths: Lengths, q_descale: Descale, k_descale: Descale, v_descale: Descale,
-    centre: gl.tensor, hadamard: gl.tensor, scores: Scores, results: Destinations,
+    centres: gl.tensor, hadamard: gl.tensor, scores: Scores, results: Destinations,
     batch: gl.tensor, q_len: gl.tensor, q_rows: gl.tensor, capacity: gl.tensor, cached: gl.tensor,
     new: gl.tensor, left: gl.tensor, right: gl.tensor, workers: gl.tensor, spec: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -41,7 +41,7 @@ def attend_to_codes_kernel(
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
     pdl.await_previous_kernel(spec.follows == "")
     rotation = None if hadamard is None else rows.fetch_rotation(hadamard)
-    factors = Factors(q_descale, k_descale, v_descale, centre, rotation, scores)
+    factors = Factors(q_descale, k_descale, v_descale, centres, rotation, scores)
     sequences = gl.arange(0, spec.batch_block or 1, batch_layout(spec.batch_block))
     dims = gl.arange(0, DIM, gl.BlockedLayout([1], [32], [4], [0]))
     pieces.attend_to_all(_attend_piece, q, cache, factors, results, lengths, sizes, sequences, dims, spec)
@@ -94,7 +94,7 @@ def _attend_piece(
     EACH_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCT)
     walk = pieces.walk_of(cache, sizes, row_tile, b, extent, share, spec)
     tiles = _fill(cache, sizes, walk, spec)
-    queries = rows.load_queries(q, factors, row_tile, walk, PRODUCT, spec)
+    queries = rows.load_queries(q, cache, factors, row_tile, walk, PRODUCT, spec)
     weights = boxes.matrices(1, ROWS, KEYS, gl.float16).index(0).permute((1, 0))
     tokens, _ = pieces.rows_of(row_tile, gl.arange(0, ROWS, EACH_ROW), spec)
     row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
@@ -136,6 +136,6 @@ def _attend_piece(
 
     async_copy.wait_group(0)
     barrier()
-    if factors.centre is not None:
+    if factors.centres is not None:
         top = shifted_lse(top, factors.scores, queries.shift)
     rows.finish(sums, totals, top, factors, results, sizes, row_tile, extent, share, spec)

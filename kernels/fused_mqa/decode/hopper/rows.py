@@ -9,13 +9,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fused_mqa.common.primitives import reciprocal
 from fused_mqa.common.sequences import Span
-from fused_mqa.common.tensors import View, row_offsets
+from fused_mqa.common.tensors import Cache, View, row_offsets
 from fused_mqa.decode import pieces
 from fused_mqa.decode.arguments import Destinations, Factors, Sizes, Walk
 from fused_mqa.decode.hopper import ring
 from fused_mqa.decode.hopper.ring import DIM
 from fused_mqa.decode.pieces import RowTile, Share
 from fused_mqa.decode.scheduler import Extent
+from fused_mqa.formats import centre
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import boxes
 from fused_mqa.sm90.compat import async_load, barrier
@@ -67,7 +68,7 @@ def _product(matrix: gl.shared_memory_descriptor, x: gl.tensor, layout: gl.const
 
 @gluon.jit
 def load_queries(
-    q: View, factors: Factors, row_tile: RowTile, walk: Walk, layout: gl.constexpr, spec: gl.constexpr
+    q: View, cache: Cache, factors: Factors, row_tile: RowTile, walk: Walk, layout: gl.constexpr, spec: gl.constexpr
 ) -> Queries:
     """`layout` is that of the products."""
     K: gl.constexpr = spec.format.keys
@@ -90,8 +91,9 @@ def load_queries(
     fence_async_shared()
     middle = gl.sum(rounded.to(gl.float32) * gains, 0, keep_dims=True) * unit * -K.middle
     shift = gl.zeros([x.shape[1]], gl.float32, gl.SliceLayout(0, layout))
-    if factors.centre is not None:
-        shift = gl.sum(x * gl.load(factors.centre + walk.kv_head * DIM + dims), 0)
+    if factors.centres is not None:
+        own = centre.of_row(factors.centres, cache.k, walk.row, walk.kv_head, spec.kv_heads, DIM)
+        shift = gl.sum(x * gl.load(own + dims).to(gl.float32), 0)
     return Queries(operand, unit * (1 / words.UNIT), middle, shift)
 
 
@@ -123,4 +125,4 @@ def finish(
     out = words.saturated(out * (spec.gain / ring.LEVEL_UNIT / divisor)[:, None], results.out.dtype.element_ty)
     tokens, heads = pieces.rows_of(row_tile, gl.arange(0, spec.block_q, EACH_ROW), spec)
     dims = gl.arange(0, DIM, gl.SliceLayout(0, _ROWS))
-    pieces.store(out, lse, factors, results, sizes, extent.queries, share, tokens, heads, dims, spec)
+    pieces.store(out, lse, factors, results, sizes, extent, share, tokens, heads, dims, spec)

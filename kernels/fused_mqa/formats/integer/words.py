@@ -44,13 +44,8 @@ def quantise(x: tl.tensor, DIM: tl.constexpr, code: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def joined_steps(k_step: tl.tensor, v_step: tl.tensor) -> tl.tensor:
-    """A token's word in `Encoding.scales`."""
-    return k_step.to(tl.int32, bitcast=True) >> 16 & 0xFFFF | v_step.to(tl.int32, bitcast=True) & -0x10000
-
-
-@triton.jit
 def split_steps(steps: tl.tensor) -> tuple:
+    """K's and V's, of a token's word in `Encoding.scales`."""
     return (steps << 16).to(tl.float32, bitcast=True), (steps & -0x10000).to(tl.float32, bitcast=True)
 
 
@@ -102,6 +97,24 @@ def levels(
         level = (words >> part * code.bits & (1 << code.bits) - 1).to(tl.float32) - code.middle  # exact in 16 bits
         result = dot(level.to(matrix.dtype), matrix, result)
     return result
+
+
+@triton.jit
+def plus_centre(
+    rows: tl.tensor, centre: tl.tensor, hadamard: tl.tensor, code: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Adds to each row the vector that `centre` points to, turned back as by `levels`."""
+    if hadamard is None:
+        dims = tl.arange(0, TILE)[None, :]
+        rows += tl.load(centre + dims, dims < DIM, other=0.0).to(tl.float32)
+    else:
+        PARTS: tl.constexpr = code.parts
+        columns = tl.arange(0, TILE // PARTS)[None, :]
+        for part in tl.static_range(PARTS):
+            x = tl.load(centre + part * (DIM // PARTS) + columns, columns < DIM // PARTS, other=0.0)
+            matrix = turning_back(hadamard, part, code, DIM, TILE)
+            rows = dot(tl.broadcast_to(x, rows.shape[0], TILE // PARTS), matrix, rows)
+    return rows
 
 
 @triton.jit
