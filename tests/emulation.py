@@ -11,6 +11,7 @@ GPUS = {
     "A100": devices.Limits(capability=(8, 0), sms=108, shared_bytes=163 << 10, l2_bytes=40 << 20),
     "A10": devices.Limits(capability=(8, 6), sms=72, shared_bytes=99 << 10, l2_bytes=6 << 20),
     "L4": devices.Limits(capability=(8, 9), sms=58, shared_bytes=99 << 10, l2_bytes=48 << 20),
+    "RTX5090": devices.Limits(capability=(12, 0), sms=170, shared_bytes=99 << 10, l2_bytes=96 << 20),
 }
 
 

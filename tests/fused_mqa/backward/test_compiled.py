@@ -7,7 +7,8 @@ from fused_mqa.api import prefill_problem
 from fused_mqa.call.problem import Upstream
 from fused_mqa.common import devices
 from fused_mqa.dispatch import plan_cache
-from tests.offline import A100, TUNED_ON_THIS_TRITON, as_gpu, in_compiler
+from tests.fused_mqa.other_gpus import assert_fit, compiled_for
+from tests.offline import TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
 
 def launch(options, path="hopper", limits=devices.H100):
@@ -43,11 +44,20 @@ def test_one_kv_head_fills_the_gpu(dim):
     assert all(each.grid[0] >= devices.H100.sms for each in (stats, kernel, d_q))
 
 
-@pytest.mark.parametrize("dim", [128, 256])
+FEATURES = {"softcap": 30.0, "window_size": (300, 0)}
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(
-    "limits", [devices.H100, A100, A100._replace(capability=(8, 6), shared_bytes=101_376)], ids=["SM90", "SM80", "SM86"]
+    ("gpu", "options"), [("A100", {}), ("A100", FEATURES), ("A10", FEATURES), ("L4", {}), ("RTX5090", {})], ids=str
 )
-def test_the_portable_kernels_fit(limits, dim):
-    capability = 10 * limits.capability[0] + limits.capability[1]
-    kernels = in_compiler(launch, {"dim": dim, "softcap": 30.0}, "portable", limits, capability=capability)
-    assert len(kernels) == 3 and all(kernel.shared_bytes <= limits.shared_bytes for kernel in kernels)
+def test_the_portable_kernels_fit_other_gpus_and_do_not_spill(gpu, options, dim):
+    _, *kernels = compiled_for(gpu, launch, {"dim": dim, **options}, "portable")
+    assert len(kernels) == 2
+    assert_fit(gpu, kernels)
+
+
+@pytest.mark.parametrize("dim", [128, 256, 512])
+def test_the_portable_kernels_fit_an_h100(dim):
+    kernels = in_compiler(launch, {"dim": dim, "softcap": 30.0}, "portable")
+    assert len(kernels) == 3 and all(kernel.shared_bytes <= devices.H100.shared_bytes for kernel in kernels)

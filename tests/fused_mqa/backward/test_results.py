@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from fused_mqa import KernelConfig, attention, attention_varlen, reference
+from tests.emulation import GPUS
 from tests.fused_mqa.prefill.cases import SINKS, Case, offsets, outliers, pytorch_attention, rel_error, spike
+from tests.offline import as_gpu
 
 HOPPER = pytest.mark.hopper
 WAYS = {
@@ -101,6 +103,12 @@ def test_matches_float64(name, path, deterministic, device):
 @pytest.mark.parametrize("v_dim", [512, 72])
 def test_heads_wider_than_256_match_float64(v_dim, device):
     run_and_check(Case(20, 50, heads=2, dim=512, v_dim=v_dim), device, None)
+
+
+@pytest.mark.parametrize("name", ["chunks of 50, both sides", "head_dim 192, every feature"])
+def test_the_tiles_for_99_kib_match_float64(name, device, fresh_plans):
+    with as_gpu("portable", GPUS["L4"]):
+        run_and_check(CASES[name], device, None)
 
 
 @pytest.mark.parametrize("name", ["causal", "5 queries, 2 keys", "softcap", "two-sided window", "packed, unequal"])

@@ -3,15 +3,16 @@
 import pytest
 import torch
 
-from fused_mqa import KernelConfig, attention, attention_varlen
+from fused_mqa import KernelConfig, attention, attention_varlen, fused_mqa_kernel
 from fused_mqa.common import devices
-from tests.offline import A100, TUNED_ON_THIS_TRITON, as_gpu, in_compiler
+from tests.fused_mqa.other_gpus import assert_fit, compiled_for
+from tests.offline import TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
 
 def launch(options, fields=None, path="hopper", limits=devices.H100):
     options = {"causal": True, "config": KernelConfig(**fields or {}), **options}
     dim, kv_heads, dtype = options.pop("dim", 128), options.pop("kv_heads", 1), options.pop("dtype", torch.float16)
-    packed, v_dim = options.pop("packed", False), options.pop("v_dim", dim)
+    packed, v_dim, page_size = options.pop("packed", False), options.pop("v_dim", dim), options.pop("page_size", None)
     for length in options.pop("lengths", [4096]):
         q, k = (torch.empty(1, length, heads, dim, dtype=dtype) for heads in (32, kv_heads))
         with as_gpu(path, limits):
@@ -19,6 +20,9 @@ def launch(options, fields=None, path="hopper", limits=devices.H100):
                 attention_varlen(
                     q[0], k[0], k[0, ..., :v_dim], *[torch.zeros(3, dtype=torch.int32)] * 2, length, length, **options
                 )
+            elif page_size:
+                pages, table = k.view(-1, page_size, kv_heads, dim), torch.zeros(1, length // page_size).int()
+                fused_mqa_kernel(q, pages, pages, page_table=table, cache_seqlens=table[:, 0], **options)
             else:
                 attention(q, k, k[..., :v_dim], **options)
 
@@ -98,11 +102,6 @@ def test_no_product_is_padded_at_192_and_128():
     assert [sum("HGMMA.64x128x16" in line for line in loop) for loop in kernel.inner_loops()] == [(192 + 128) // 16] * 2
 
 
-def test_int8_scores_need_no_fp8_in_the_gpu():
-    kernels = in_compiler(launch, {"qk_int8": True}, {}, "portable", A100, capability=80)
-    assert len(kernels) == 4 and all(kernel.shared_bytes <= A100.shared_bytes for kernel in kernels)
-
-
 @pytest.mark.parametrize("path", ["hopper", "portable"])
 def test_no_length_compiles_a_kernel_of_its_own(path):
     kernels = in_compiler(launch, {"lengths": [1024, 1025, 4096, 8191]}, {}, path)
@@ -136,7 +135,19 @@ def test_persistent_changes_the_grid():
     assert grids == [(devices.H100.sms, 1, 1), (4096 * 32 // 128, 1, 1)]
 
 
-@pytest.mark.parametrize("dim", [128, 256, 512])
-def test_the_portable_kernel_fits_an_a100(dim):
-    (kernel,) = in_compiler(launch, {"dim": dim}, {}, "portable", A100, capability=80)
-    assert kernel.shared_bytes <= A100.shared_bytes
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize(
+    ("gpu", "options"), [("A100", {}), ("A100", EVERYTHING), ("A10", EVERYTHING), ("L4", {}), ("RTX5090", {})], ids=str
+)
+def test_the_portable_kernel_fits_other_gpus_and_does_not_spill(gpu, options, dim):
+    assert_fit(gpu, compiled_for(gpu, launch, {"dim": dim, **options}, {}, "portable"))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("gpu", "options"),
+    [("A100", {"qk_int8": True}), ("L4", {"fp8": True}), ("A100", {"page_size": 16}), ("A10", {"lengths": [2]})],
+    ids=str,
+)
+def test_so_do_its_tiles_for_8_bits_pages_and_short_queries(gpu, options, dim):
+    assert_fit(gpu, compiled_for(gpu, launch, {"dim": dim, **options}, {}, "portable"))

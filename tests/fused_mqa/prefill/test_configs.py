@@ -1,6 +1,7 @@
 """Every `KernelConfig` that a path accepts gives the right result, and the others say why not."""
 
 from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 
 from fused_mqa import KernelConfig, UnsupportedError, explain
 from fused_mqa.common import devices
+from tests.emulation import GPUS
 from tests.fused_mqa.prefill.cases import Case, outliers, run_and_check
+from tests.offline import as_gpu
 
 HOPPER = pytest.mark.hopper
 FP8, QK8 = {"fp8": True}, {"qk_int8": True}
@@ -65,6 +68,34 @@ def test_the_chosen_config_is_complete_and_can_be_given_back(path, dim, fp8):
 @pytest.mark.parametrize("heads", [5, 6, 7, 12])
 def test_any_group_is_packed_where_requests_are_short_or_it_is_asked_for(path, heads):
     assert plan(path, {}, heads=heads, length=100).pack_gqa and plan(path, {"pack_gqa": True}, heads=heads).pack_gqa
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_shape_gets_tiles_on_other_gpus(gpu, fresh_plans):
+    with as_gpu("portable", GPUS[gpu]):
+        for dim, length, heads, options in product(range(8, 513, 56), (1, 17, 4096), (1, 5, 32), ({}, QK8, FP8)):
+            if dim <= 256 or not options:
+                assert plan("portable", {}, length=length, heads=heads, dim=dim, **options).prefetch >= 2
+
+
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "length", "precision", "fields"),
+    [
+        (128, 128, 9, {}, {}),
+        (200, 136, 70, {}, {}),
+        (256, 256, 70, {}, {"block_v": 16}),
+        (512, 328, 40, {}, {}),
+        (128, 128, 9, FP8, {}),
+        (128, 128, 9, QK8, {}),
+    ],
+    ids=str,
+)
+def test_an_output_in_panels_is_right(dim, v_dim, length, precision, fields, device, fresh_plans):
+    """Where warps multiply by themselves, a tile that is wider than it is tall is cut into panels of columns."""
+    if precision is FP8 and not devices.has_fp8(torch.device(device)):
+        pytest.skip("this GPU has no FP8")
+    with as_gpu("portable", GPUS["L4"]):
+        run_and_check(Case(length, 90, heads=2, dim=dim, v_dim=v_dim), device, "portable", precision, **fields)
 
 
 def test_int8_scores_hold_two_blocks_and_take_turns():
