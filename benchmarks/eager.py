@@ -2,9 +2,11 @@
 
 Each figure is `eager_us`, the time per call in a loop. The calls are so short that the host is the limit. With new
 lengths, a shape comes round again only after a thousand others, which is more than a plan cache keeps.
+
+The second table has an engine's steps, planned beforehand, beside vLLM's build of FA3 if that is installed.
 """
 
-import importlib
+import importlib.util
 import statistics
 import sys
 import time
@@ -68,8 +70,13 @@ CASES = {
 }
 
 
-def with_metadata(fa3: Any, arguments: Arguments) -> Arguments:
-    """FA3 gets its schedule beforehand, as an engine would make it once for all layers."""
+def with_metadata(fa3: Any, calls: list[Arguments]) -> list[Arguments]:
+    """Each gets its schedule beforehand, as an engine would make it once for all layers."""
+    made = {id(arguments): _with_metadata(fa3, arguments) for arguments in calls}
+    return [made[id(arguments)] for arguments in calls]
+
+
+def _with_metadata(fa3: Any, arguments: Arguments) -> Arguments:
     (q, k, *_), keywords = arguments
     if "cache_seqlens" not in keywords:
         return arguments
@@ -107,8 +114,8 @@ def compare(fa3: Any, memory: Tensor) -> None:
         for kind, arguments in (("repeated", repeated), ("new lengths", new)):
             contenders = [
                 (ours, arguments),
-                (getattr(flash_attn_interface, theirs), arguments),
-                (getattr(fa3, theirs), [with_metadata(fa3, each) for each in arguments]),
+                (getattr(flash_attn_interface, theirs), with_metadata(flash_attn_interface, arguments)),
+                (getattr(fa3, theirs), with_metadata(fa3, arguments)),
             ]
             loops: list[Any] = [[partial(f, *a, causal=True, **k) for a, k in given] for f, given in contenders]
             rounds = [[eager_us(loop) for loop in loops] for _ in range(1 + ROUNDS)]
@@ -116,8 +123,38 @@ def compare(fa3: Any, memory: Tensor) -> None:
             print(f"{name + ', ' + kind:36}{own:8.1f}{drop_in:9.1f}{other:8.1f}{own / other:12.2f}", flush=True)
 
 
+def planned_steps(vllm: Any, memory: Tensor) -> None:
+    print(f"\n{'eager_us':36}{'plan':>8}{'run':>9}{'vLLM FA3':>10}{'run / FA3':>11}")
+    for name, longest in (("single tokens", 1), ("with a chunk", 256)):
+        (q, k, v), keywords = step(memory, 2 * longest)
+        plan, out = partial(fused_mqa.plan_step, q, k, v, causal=True, **keywords), torch.empty_like(q)
+        calls = [plan, partial(plan().run, q, k, v, out), *([vllm_call(vllm, q, k, v, out, keywords)] if vllm else [])]
+        rounds = [[eager_us([call] * CALLS) for call in calls] for _ in range(1 + ROUNDS)]
+        planning, own, *other = map(statistics.median, zip(*rounds[1:], strict=True))
+        beside = "".join(f"{theirs:10.1f}{own / theirs:11.2f}" for theirs in other)
+        print(f"{name:36}{planning:8.1f}{own:9.1f}{beside}", flush=True)
+
+
+def vllm_call(vllm: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor, keywords: dict[str, Any]) -> Callable[[], Any]:
+    """As vLLM's own back end makes it."""
+    lengths, offsets, longest = keywords["cache_seqlens"], keywords["cu_seqlens_q"], keywords["max_seqlen_q"]
+    most_keys = int(lengths.max())
+    metadata = vllm.get_scheduler_metadata(
+        *(len(lengths), longest, most_keys, q.shape[1], 1, HEAD_DIM),
+        **{"cache_seqlens": lengths, "qkv_dtype": q.dtype, "cu_seqlens_q": offsets, "page_size": k.shape[1]},
+        causal=True,
+    )
+    return partial(
+        vllm.flash_attn_varlen_func, q, k, v, out=out, cu_seqlens_q=offsets, max_seqlen_q=longest, seqused_k=lengths,
+        max_seqlen_k=most_keys, causal=True, block_table=keywords["page_table"], scheduler_metadata=metadata,
+        fa_version=3,
+    )  # fmt: skip
+
+
 if __name__ == "__main__":
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         sys.exit("FA3 needs an SM90 GPU")
     print(torch.cuda.get_device_name())
-    compare(installed_fa3(), torch.randn(3, 1024 * 8 * HEAD_DIM, dtype=torch.bfloat16, device="cuda"))
+    values = torch.randn(3, 1024 * 8 * HEAD_DIM, dtype=torch.bfloat16, device="cuda")
+    compare(installed_fa3(), values)
+    planned_steps(importlib.util.find_spec("vllm") and importlib.import_module("vllm.vllm_flash_attn"), values)

@@ -15,8 +15,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import torch
-
 from fused_mqa.common import devices
 from fused_mqa.dispatch import plan_cache
 
@@ -116,7 +114,7 @@ def _without_addresses(x):
         return tuple(map(_without_addresses, x))
     if hasattr(x, "block_shape"):
         return _without_addresses(x.base), *x.shape, *x.strides, *x.block_shape
-    return (x.dtype, *x.shape, *x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else repr(x)
+    return (x.dtype, *x.shape, *x.stride(), x.data_ptr() % 64) if hasattr(x, "data_ptr") else repr(x)
 
 
 @contextmanager
@@ -132,9 +130,9 @@ def compiling(capability=90):
 
     def dispatch(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
+        launch = kernel[(*grid, 1, 1)[:3]]  # which loads it
+        _dispatched[kernel.function] = self, options
         if not warmup:
-            launch = kernel[grid]  # which loads it
-            _dispatched[kernel.function] = self, options
             launch(*args)
         return kernel
 

@@ -79,6 +79,9 @@ class Bound:
             raise Wrong(fault)
         return Bounds(inputs, inputs.case.dtype, held)
 
+    def follow_lengths(self) -> None:
+        self._contender.follow_lengths(self.operands, self._settings)
+
     def kept(self, result: Any) -> Any:
         """A copy of what lies in a buffer that `plan` or `prepare` gave the kernel, which is its own to write again."""
         given = fresh.storages_in([self.operands.prepared, self._contender.planned(self.operands, self._settings)])
@@ -185,6 +188,7 @@ class _Examination:
             for each in (own.inputs, own.operands) if isinstance(new, torch.Tensor) else ():
                 each.layout[name].copy_(new)
         own.inputs = replace(own.inputs, lengths=lengths)
+        own.follow_lengths()
 
     def _on_a_side_stream(self) -> Any:
         """Q arrives late on that stream, so work on any other reads zeros, or ends after the output is read."""

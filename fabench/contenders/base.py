@@ -79,6 +79,9 @@ class Contender(ABC):
             operands.plans[key] = plan() if plan else {}
         return operands.plans[key]
 
+    def follow_lengths(self, operands: Inputs, settings: Settings) -> None:  # noqa: B027 (most have nothing to do)
+        """What an engine does between two replays of a graph, once it has changed the lengths in place."""
+
     @abstractmethod
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         """The record's `path` and `config`."""

@@ -34,15 +34,31 @@ class Fused(Contender):
         self._config = KernelConfig(**tiles) if tiles else None
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
+        if step := self.planned(operands, settings).get("step"):
+            return partial(step.run, *operands.qkv, **_of_a_layer(operands.keywords))
+        return self._unplanned(operands)
+
+    def bind_with_lse(self, operands: Inputs, settings: Settings) -> Call:
+        return partial(self._unplanned(operands), return_softmax_lse=True)  # type: ignore[call-arg]
+
+    def planner(self, operands: Inputs, settings: Settings) -> Call | None:
+        """An engine plans once a step for all its layers. `ab` may bring a revision that cannot."""
+        if not operands.case.operation.cached or "cache" in operands.layout or not hasattr(fused_mqa, "plan_step"):
+            return None
+        keywords = operands.keywords | self._options(operands.case)
+        return lambda: {"step": fused_mqa.plan_step(*operands.qkv, **keywords)}
+
+    def follow_lengths(self, operands: Inputs, settings: Settings) -> None:
+        if step := self.planned(operands, settings).get("step"):
+            step.update()
+
+    def _unplanned(self, operands: Inputs) -> Call:
         function: Any
         if operands.case.operation.cached:
             function = fused_mqa.fused_mqa_kernel
         else:
             function = fused_mqa.attention_varlen if is_packed(operands.case) else fused_mqa.attention
         return partial(function, *operands.qkv, **operands.keywords, **self._options(operands.case))
-
-    def bind_with_lse(self, operands: Inputs, settings: Settings) -> Call:
-        return partial(self.bind(operands, settings), return_softmax_lse=True)  # type: ignore[call-arg]
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         plan = self.plan(operands)
@@ -192,6 +208,10 @@ def filled_cache(inputs: Inputs, format_name: str, rotation: dict[str, Any]) -> 
 def cache_keywords(operands: Inputs) -> dict[str, Any]:
     """Those of the case that `KVCache.attend` takes."""
     return operands.mask | {name: x for name, x in operands.layout.items() if name in ("cu_seqlens_q", "max_seqlen_q")}
+
+
+def _of_a_layer(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in keywords.items() if name in ("sinks", "k_descale", "v_descale", "qv")}
 
 
 def _fills_a_cache(case: Case) -> bool:

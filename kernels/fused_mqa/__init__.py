@@ -9,6 +9,8 @@ from fused_mqa.integrations.sdpa import scaled_dot_product_attention, use_for_sd
 from fused_mqa.kv_cache import KVCache
 from fused_mqa.merge import merge_attention
 from fused_mqa.precision import Choice, choose_precision, round_trip
+from fused_mqa.step import StepPlan, plan_step
+from fused_mqa.warming import warm_up
 
 __all__ = [
     "Choice",
@@ -16,6 +18,7 @@ __all__ = [
     "KVCache",
     "KernelConfig",
     "Plan",
+    "StepPlan",
     "UnsupportedError",
     "attention",
     "attention_varlen",
@@ -23,10 +26,12 @@ __all__ = [
     "explain",
     "fused_mqa_kernel",
     "merge_attention",
+    "plan_step",
     "reference",
     "round_trip",
     "scaled_dot_product_attention",
     "use_for_sdpa",
+    "warm_up",
 ]
 
 register_with_transformers()

@@ -10,6 +10,7 @@ from torch._C import _is_any_autocast_enabled
 from fused_mqa.call import checks
 from fused_mqa.call.problem import Bounds, Options, Problem, Results
 from fused_mqa.call.storage import Cached, Descales, NewTokens, Packing, Rotary
+from fused_mqa.call.values import named
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 from fused_mqa.dispatch import derivatives, plan_cache
 from fused_mqa.dispatch.planner import Planner
@@ -167,11 +168,11 @@ def fused_mqa_kernel(
     )  # fmt: skip
     rotary, descales = _rotary(rotary_cos, rotary_sin, rotary_seqlens), _descales(q_descale, k_descale, v_descale)
     lengths, host_length = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
-    cache = Cached(lengths, cache_batch_idx, cache_leftpad, page_table)
+    cache = named(Cached, (lengths, cache_batch_idx, cache_leftpad, page_table))
     new = None if k is None and v is None else NewTokens(k, v)
     problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length, sinks=sinks, qv=qv)
     if cu_seqlens_q is not None:
-        packed(problem, Packing(cu_seqlens_q), max_seqlen_q, None)
+        packed(problem, named(Packing, (cu_seqlens_q, None, None, None)), max_seqlen_q, None)
     is_plain = not (torch.compiler.is_compiling() or derivatives.is_transformed() or derivatives.is_tracked(problem))
     results = plan_cache.lookup(problem)(problem) if is_plain else derivatives.run(problem)
     return returned(results, out, cu_seqlens_q)
@@ -202,11 +203,16 @@ def prefill_problem(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Problem
     return checks.checked(packed(problem, packing, *longest))
 
 
+def cached_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, keywords: dict[str, Any]) -> Problem:
+    """The problem of `fused_mqa_kernel` with these keywords, unchecked."""
+    problem = Problem.of(q, k_cache, v_cache, keywords, is_cached=True)
+    return packed(problem, Packing(keywords.get("cu_seqlens_q")), keywords.get("max_seqlen_q"), None)
+
+
 def decode_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, **keywords: Any) -> Problem:
     """The checked problem of `fused_mqa_kernel` with these keywords. RoPE tables give it k and v of no tokens."""
     checks.check_keywords(fused_mqa_kernel, keywords)
-    problem = Problem.of(q, k_cache, v_cache, keywords, is_cached=True)
-    packed(problem, Packing(keywords.get("cu_seqlens_q")), keywords.get("max_seqlen_q"), None)
+    problem = cached_problem(q, k_cache, v_cache, keywords)
     if problem.rotary is not None:
         checks.check_static(replace(problem, rotary=None))
         problem.new = NewTokens(*(q.new_empty(len(problem.q), 0, *x.shape[2:]) for x in (k_cache, v_cache)))
@@ -261,7 +267,7 @@ def packed(problem: Problem, packing: Packing, max_q: Any, max_k: Any) -> Proble
         problem.k, problem.v = _one_entry("k", problem.k), _one_entry("v", problem.v)
     max_q = None if cu_q is None else _longest("max_seqlen_q", max_q)
     max_k = None if cu_k is None else _longest("max_seqlen_k", max_k)
-    problem.packing, problem.bounds = packing, Bounds(max_q, max_k, problem.bounds.max_len)
+    problem.packing, problem.bounds = packing, named(Bounds, (max_q, max_k, problem.bounds.max_len))
     return problem
 
 

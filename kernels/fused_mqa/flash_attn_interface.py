@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fused_mqa.api import attention, attention_varlen, fused_mqa_kernel
 from fused_mqa.call.checks import DTYPES, check_tensor
@@ -15,6 +16,7 @@ from fused_mqa.call.storage import E4M3
 from fused_mqa.config import UnsupportedError
 from fused_mqa.merge import merge_attention
 from fused_mqa.packed_append import append_and_attend
+from fused_mqa.scheduler_metadata import SchedulerMetadata
 
 __all__ = [
     "flash_attn_combine",
@@ -72,20 +74,35 @@ def flash_attn_with_kvcache(
     sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """`fused_mqa_kernel`. With `return_softmax_lse`: out, lse, and two empty tensors for FA3's partial results."""
+    q_descale, k_descale, v_descale = _of(q, q_descale), _of(k_cache, k_descale), _of(v_cache, v_descale)
     attend: Any = fused_mqa_kernel
     if cu_seqlens_k_new is not None or (cu_seqlens_q is not None and k is not None):
         attend = partial(append_and_attend, offsets=cu_seqlens_k_new)
+    elif type(scheduler_metadata) is SchedulerMetadata and not is_compiling():
+        key = scheduler_metadata.key(
+            (q, k_cache, v_cache),
+            (cache_seqlens, page_table, cu_seqlens_q, cache_batch_idx, cache_leftpad, rotary_cos, rotary_sin,
+             rotary_seqlens),
+            (max_seqlen_q, softmax_scale, causal, window_size, attention_chunk, softcap, rotary_interleaved, num_splits,
+             pack_gqa, sm_margin, return_softmax_lse),
+        )  # fmt: skip
+        if step := scheduler_metadata.plans.get(key):
+            results = step.run(
+                q, k_cache, v_cache, None, sinks, k_descale, v_descale, q_descale=q_descale, k=k, v=v, qv=qv
+            )
+            return _with_partials(results, q) if return_softmax_lse else results
+        attend = partial(scheduler_metadata.attend, key)
     results = attend(
         q, k_cache, v_cache, k, v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, page_table=page_table,
-        rotary_seqlens=rotary_seqlens, q_descale=_of(q, q_descale), k_descale=_of(k_cache, k_descale),
-        v_descale=_of(v_cache, v_descale), softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        rotary_seqlens=rotary_seqlens, q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         softcap=softcap, rotary_interleaved=rotary_interleaved, num_splits=max(num_splits, 0),
         pack_gqa=None if pack_gqa else pack_gqa,  # heads are packed wherever they can be
         sm_margin=sm_margin, return_softmax_lse=return_softmax_lse, cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q, sinks=sinks, attention_chunk=attention_chunk, qv=qv,
     )  # fmt: skip
-    return (*results, *q.new_empty(2, 0, dtype=torch.float32)) if return_softmax_lse else results
+    return _with_partials(results, q) if return_softmax_lse else results
 
 
 def flash_attn_combine(
@@ -110,8 +127,13 @@ def flash_attn_combine(
     return merged.to(dtype) if out is None else out.copy_(merged), lse.mT
 
 
-def get_scheduler_metadata(*arguments: Any, **keywords: Any) -> None:
-    """The kernels work out their schedule on the device, so there is nothing to prepare."""
+def get_scheduler_metadata(*arguments: Any, **keywords: Any) -> SchedulerMetadata | None:
+    """A plan for the calls that are given it. It is made from those calls, since these arguments lack their tensors."""
+    return None if is_compiling() else SchedulerMetadata()
+
+
+def _with_partials(results: tuple[Tensor, Tensor], q: Tensor) -> tuple[Tensor, ...]:
+    return *results, *q.new_empty(2, 0, dtype=torch.float32)
 
 
 def _refuse_qv(qv: Tensor | None) -> None:

@@ -56,9 +56,9 @@ def check_static(problem: Problem) -> Options:
 def check_sizes(problem: Problem) -> None:
     """Whether the tensors agree in their batch and their lengths."""
     k, v, cache, new = problem.k, problem.v, problem.cache, problem.new
-    k_name, v_name = _kv_names(problem)
     (entries, rows, kv_heads, _), (v_entries, v_rows, v_heads, _) = k.shape, v.shape
     if v_entries != entries or v_rows != rows or v_heads != kv_heads:
+        k_name, v_name = _kv_names(problem)
         raise ValueError(f"{v_name} has shape {list(v.shape)}, but {k_name} has {list(k.shape)}")
     if problem.packing is not None:
         _check_packing(problem)
@@ -69,7 +69,9 @@ def check_sizes(problem: Problem) -> None:
         raise ValueError(f"k has batch {entries}, but q has batch {batch}")
     # An exported length may have no bound. Its operator checks again when it runs.
     if not is_exporting() and (capacity := problem.capacity) >= UNBOUNDED:
-        raise UnsupportedError(f"{k_name} holds {capacity} tokens a sequence; the limit is {UNBOUNDED - 1}")
+        raise UnsupportedError(
+            f"{_kv_names(problem)[0]} holds {capacity} tokens a sequence; the limit is {UNBOUNDED - 1}"
+        )
     if new is not None:
         for name, x, width in (("k", new.k, problem.head_dim), ("v", new.v, problem.v_dim)):
             if x.ndim != 4 or (x.shape[0], *x.shape[2:]) != (batch, kv_heads, width):
@@ -85,6 +87,8 @@ def check_sizes(problem: Problem) -> None:
         _check_rotary_sizes(problem, batch)
     if problem.sinks is not None and problem.sinks.shape != (problem.heads,):
         raise ValueError(f"sinks must be [{problem.heads}], one for each head of q, not {list(problem.sinks.shape)}")
+    if problem.out is None and problem.qv is None:
+        return
     for name, x in (("out", problem.out), ("qv", problem.qv)):
         if x is not None and x.shape != problem.out_shape:
             wanted_shape, shape = (list(sizes)[int(problem.packs_q) :] for sizes in (problem.out_shape, x.shape))

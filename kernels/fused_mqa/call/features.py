@@ -8,7 +8,7 @@ listed. `SHARED` lists what a kernel gets by using `common/mask.py` and `common/
 import functools
 from collections.abc import Callable
 from dataclasses import make_dataclass
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -98,9 +98,20 @@ def tensors_of(*groups: str | None) -> tuple[str, ...]:
 WEIGHING = (*options_of(WINDOW, MASK, SCORES), "sinks")
 SHARED = frozenset({*WEIGHING, "return_softmax_lse"})
 
-# The `MASK` options, which a kernel gets as one `tl.constexpr`.
 _MaskOptions = make_dataclass("MaskOptions", options_of(MASK), frozen=True)
-Mask: TypeAlias = Any
+
+
+class Mask(tl.constexpr):
+    """The `MASK` options as a kernel's constant, with an attribute for each."""
+
+    def __init__(self, *options: Any) -> None:
+        super().__init__(_MaskOptions(*options))
+        for name, value in vars(self.value).items():
+            setattr(self, name, value)
+        self._hash = hash(options)
+
+    def __hash__(self) -> int:  # Triton's own takes ten times as long, and each choice of tiles takes it
+        return self._hash
 
 
 class Summary(NamedTuple):
@@ -115,12 +126,21 @@ class Summary(NamedTuple):
     """Whether a logit is a multiple of its product, so that taking a constant off a row's products moves no weight."""
 
 
-@functools.lru_cache(maxsize=1024)
+_last: tuple[Any, Any] = None, None
+
+
 def summary(options: Options) -> Summary:
+    global _last  # a call asks several times, and hashing its options takes longer than all else here
+    if (known := _last)[0] is not options:
+        known = _last = options, _summary(options)
+    return known[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _summary(options: Options) -> Summary:
     named, defaults = options._asdict(), Options._field_defaults
     used = frozenset(name for name, x in named.items() if x != defaults[name] and OPTIONS[name].kind != SETTING)
-    mask = tl.constexpr(_MaskOptions(*(named[name] for name in options_of(MASK))))
-    vars(mask).update(vars(mask.value))  # Triton's interpreter does not look inside
+    mask = Mask(*(named[name] for name in options_of(MASK)))
     is_linear = used & {*options_of(SCORES)} <= {"softmax_scale"}
     return Summary(used, mask, not used.isdisjoint(options_of(MASK)), is_linear)
 

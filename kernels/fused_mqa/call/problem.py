@@ -20,6 +20,7 @@ from fused_mqa.call.storage import (
     aligned,
     group_of,
 )
+from fused_mqa.call.values import UNBOUNDED
 from fused_mqa.config import padded_dim
 
 # The output and, if wanted, the LSE as [entry, head, row]. A call that only appends has neither.
@@ -28,7 +29,8 @@ Results = tuple[Any, Any]
 Gradients = tuple[Tensor, Tensor, Tensor]
 _LOOSE = tensors_of(None)
 _loose = attrgetter("out", *_LOOSE)
-_grouped = attrgetter("rotary", "descales", "cache", "new", "packing", "encoding", "upstream")
+_GROUPED = "rotary", "descales", "cache", "new", "packing", "encoding", "upstream"
+_grouped = attrgetter(*_GROUPED)
 
 
 class Upstream(NamedTuple):
@@ -50,7 +52,7 @@ class Bounds(NamedTuple):
     """The room of a sequence, where k does not tell: a `KVCache`'s may end inside a page."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Problem:
     """q is [entry, row, head, dim], and `storage` has the forms of k and v. A packed tensor has one entry."""
 
@@ -97,6 +99,14 @@ class Problem:
         """Every tensor of the call but q, k and v is in one of these."""
         return _loose(self), *_grouped(self)
 
+    def set_groups(self, groups: Any) -> None:
+        """Takes the values of all `groups`, in their order."""
+        loose, *grouped = groups
+        for name, x in zip(("out", *_LOOSE), loose, strict=True):
+            setattr(self, name, x)
+        for name, values in zip(_GROUPED, grouped, strict=True):
+            setattr(self, name, values and getattr(self, name)._make(values))
+
     @property
     def tensors(self) -> dict[str, Any]:
         """Those of `features.TENSORS` that the call has."""
@@ -123,6 +133,11 @@ class Problem:
         return self.packing is not None and self.packing.cu_seqlens_q is not None
 
     @property
+    def is_step(self) -> bool:
+        """Whether it has packed queries over a cache, as an engine's call does."""
+        return self.cache is not None and self.packing is not None and self.packing.cu_seqlens_q is not None
+
+    @property
     def packs_k(self) -> bool:
         return self.packing is not None and self.packing.cu_seqlens_k is not None
 
@@ -130,7 +145,7 @@ class Problem:
     def sequences(self) -> int:
         packing = self.packing
         if packing is None or packing.cu_seqlens_q is None:
-            return self.lead.shape[0]
+            return (self.lead if self.q is None else self.q).shape[0]
         return packing.cu_seqlens_q.shape[0] - 1
 
     @property
@@ -194,8 +209,8 @@ class Problem:
         """Whether the `latent` kernels take it: they alone have `qv` and heads over 512, and read a wide view once."""
         if self.cache is None:
             return False
-        is_view = self.head_dim > 256 and self.k.data_ptr() == self.v.data_ptr()
-        return is_view or self.qv is not None or self.head_dim > 512
+        width = self.head_dim
+        return self.qv is not None or width > 512 or (width > 256 and self.k.data_ptr() == self.v.data_ptr())
 
     @property
     def values_lie_in_keys(self) -> bool:
@@ -230,8 +245,8 @@ class Problem:
     @property
     def reach(self) -> tuple[int, int]:
         """`window_size`, with a distance that no row exceeds in place of -1."""
-        (left, right), q_len, k_len = self.options.window_size, self.q.shape[1], self.capacity
-        return left if 0 <= left < k_len else k_len, right if 0 <= right < q_len else q_len
+        left, right = self.options.window_size
+        return left if 0 <= left < UNBOUNDED else UNBOUNDED, right if 0 <= right < UNBOUNDED else UNBOUNDED
 
     @property
     def has_left_edge(self) -> bool:

@@ -11,6 +11,8 @@ from fused_mqa.config import KernelConfig
 
 # More tokens than any sequence has, and so a window side that hides no key. Sums of two such numbers fit 32 bits.
 UNBOUNDED = 2**30 - 1
+# Makes a named tuple from all of its fields, in a third of the time that its class takes.
+named: Any = tuple.__new__
 
 
 def on_host(value: Any) -> Any:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from typing import Any
 
 import triton
@@ -13,16 +13,18 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver, jit
 
 RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
+# A later release may specialise on more than `launcher` knows, so there Triton dispatches every launch.
+CAN_RELAUNCH = RELEASE <= (3, 9)
 # The C library's `getenv`. `os.environ.get` takes twenty times as long to find nothing.
 getenv: Callable[[str], str | None] = triton.knobs.getenv
 
 _knobs, _serialise = triton.knobs.runtime, jit.serialize_specialization_data
+_MOST_ADDRESSES = 512  # whose encoded descriptors are kept, for each layout
 _digests: dict[Callable[..., Any], str] = {}
 
 
 def can_relaunch(function: Any) -> bool:
-    """A later release may specialise on more than `launcher` knows, so there Triton dispatches every launch."""
-    return isinstance(function, triton.JITFunction) and RELEASE <= (3, 9)
+    return CAN_RELAUNCH and isinstance(function, triton.JITFunction)
 
 
 def specialised(function: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
@@ -91,34 +93,6 @@ def mend_interpreter() -> None:
     interpreter._patch_lang_tensor = patch_index
 
 
-@functools.cache
-def speed_up_interpreter() -> None:
-    """Spares it two kinds of work that change no result, and take two thirds of its time."""
-    if RELEASE > (3, 9):
-        return
-    from triton.runtime import interpreter
-
-    # It computes each integer again in 64 bits, for an overflow check that only asserts under `debug`.
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
-
-    # It patches `triton.language` at each call of a jitted function, though a patch lasts until the launch ends.
-    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    patched: set[int] = set()
-
-    def patch_once(function: Any) -> Any:
-        if (module := id(function.__globals__)) in patched:
-            return None
-        patched.add(module)
-        return patch(function)
-
-    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-
 def current_device() -> int:
     return driver.active.get_current_device()
 
@@ -153,7 +127,12 @@ def _unwrapped(launch: Any) -> Callable[..., None]:
         args = list(given)
         for place, form in descriptors:
             x = args[place]
-            args[place : place + 1] = encode(x.base.data_ptr(), *form, x.shape, x.strides, 0), *x.shape, *x.strides
+            known, pointer = x.__dict__.get("encoded", {}), x.base.data_ptr()
+            if (fields := known.get(pointer)) is None:
+                if len(known) >= _MOST_ADDRESSES:
+                    known.clear()
+                fields = known[pointer] = encode(pointer, *form, x.shape, x.strides, 0), *x.shape, *x.strides
+            args[place : place + 1] = fields
         inner(*args)
 
     return run

@@ -8,11 +8,11 @@ later calls must bring tensors of the same types and alignments, and integers of
 
 import functools
 import math
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
 from fused_mqa.common import compat, devices
 
@@ -30,11 +30,41 @@ class Kernel:
         self.specialised = compat.specialised(function) if compat.can_relaunch(function) else None
         self.compiled: dict[Any, compat.Compiled] = {}
 
+    def key(self, arguments: tuple[Any, ...]) -> Any:
+        """What picks the code for these arguments. None where only Triton can tell."""
+        return self.specialised and tuple(_describe(self.specialised(arguments), [compat.current_device()]))
+
+    def compile(self, arguments: tuple[Any, ...]) -> None:
+        """Also loads the code, and launches nothing."""
+        compat.allow_compile_hooks()
+        code = self.function.run(*arguments, *self.constants, grid=(1,), warmup=True, **self.options)
+        if key := self.key(arguments):
+            self.compiled[key] = compat.Compiled(code, compat.current_device())
+
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return functools.partial(Launch(self).run, (*grid, 1, 1)[:3])
 
 
-kernel = functools.cache(Kernel)
+_kernels: dict[Any, Kernel] = {}
+
+
+def kernel(function: Any, *constants: Any, **options: Any) -> Kernel:
+    key = function.fn, constants, *options.items()  # the hash of `function` itself changes when its key is pinned
+    return _kernels.get(key) or _kernels.setdefault(key, Kernel(function, *constants, **options))
+
+
+class Recorded(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+
+
+class _Thread(threading.local):
+    recorded: list[Recorded] | None = None
+    """See `recording`."""
+
+
+thread = _Thread()
 
 
 class Launch:
@@ -45,8 +75,11 @@ class Launch:
     def run(self, grid: tuple[int, ...], *args: Any) -> None:
         """`grid` has three sizes."""
         kernel, compiled = self._kernel, self._compiled
+        if thread.recorded is not None:
+            thread.recorded.append(Recorded(kernel, grid, args))
+            return
         if compiled is None:
-            key = kernel.specialised and tuple(_describe(kernel.specialised(args), [compat.current_device()]))
+            key = kernel.key(args)
             compiled = self._compiled = kernel.compiled.get(key)
             if compiled is None:
                 compat.allow_compile_hooks()
@@ -78,7 +111,7 @@ def _describe(values: Any, key: list[Any]) -> list[Any]:
             _describe(x, key)
         elif kind is tl.constexpr:
             key.append((x.value,))
-        elif isinstance(x, Tensor):
+        elif hasattr(x, "data_ptr"):
             key += x.dtype, x.data_ptr() % 16 == 0
         else:  # a TMA descriptor, whose layout follows from these
             key += x.base.dtype, *x.block_shape

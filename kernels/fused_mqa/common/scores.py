@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import contiguous
+from fused_mqa.call.values import named
 from fused_mqa.common.primitives import LOG2_E, tanh
 
 _LOG2_E = math.log2(math.e)
@@ -29,7 +30,7 @@ def scores_of(problem: Problem, gain: float = 1.0) -> Scores:
     """`gain` is a further factor of the products."""
     scale, softcap = problem.options.softmax_scale * gain, problem.options.softcap
     sinks = problem.sinks if problem.sinks is None else contiguous(problem.sinks)
-    return Scores(scale / softcap, softcap * _LOG2_E, sinks) if softcap else Scores(scale * _LOG2_E, None, sinks)
+    return named(Scores, (scale / softcap, softcap * _LOG2_E, sinks) if softcap else (scale * _LOG2_E, None, sinks))
 
 
 @triton.jit

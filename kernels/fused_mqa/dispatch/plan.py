@@ -13,6 +13,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ from fused_mqa.prefill import launch as prefill
 from fused_mqa.prefill import staging
 from fused_mqa.prefill.gather import gather
 
+_launch_key = attrgetter("launch_key")
+
 
 class Stages:
     """The plan of a route, for any problem of the same `launch_key`."""
@@ -50,8 +53,7 @@ class Stages:
         self._is_like_q = problem.cache is not None and q is not None and _is_like_out(problem)
         self._wants_lse, self._clears = problem.options.return_softmax_lse, problem.has_gaps or not route
 
-    def __call__(self, problem: Problem, held: dict[Any, Any] | None = None) -> Results:
-        """`held` may come from `schedule`."""
+    def allocate(self, problem: Problem) -> Results:
         q, out, lse = problem.q, problem.out, None
         if q is not None:
             if not self._writes_out:
@@ -60,22 +62,21 @@ class Stages:
                 lse = q.new_empty(problem.lse_shape, dtype=torch.float32)
             if self._clears:
                 padding_rows.cleared(out, lse)
-        work = Work(problem, out, lse, {} if held is None else held.copy())
-        for run in self._runs:
-            run(work)
         return out, lse
 
-    def schedule(self, problem: Problem) -> dict[Any, Any]:
-        """Runs what depends on the lengths alone, once for any number of calls."""
-        work = Work(problem, None, None, {})
-        if self.stages and self.stages[0].kind == "schedule":
-            self._runs[0](work)
-        return work.held
+    def run(self, problem: Problem, out: Any, lse: Any) -> None:
+        work = Work(problem, out, lse)
+        for run in self._runs:
+            run(work)
+
+    def only_launches(self, problem: Problem) -> bool:
+        """Whether the results need neither clearing nor copying."""
+        return (problem.out is None or self._writes_out) and not self._clears
 
 
 def launch_key(problem: Problem, route: Route) -> Hashable:
     """All that a plan builds in of its problem's shapes and strides: everything but the lengths."""
-    q, k, v, out, choices = problem.q, problem.k, problem.v, problem.out, tuple([x.launch_key for x in route])
+    q, k, v, out, choices = problem.q, problem.k, problem.v, problem.out, tuple(map(_launch_key, route))
     if problem.cache is None:
         out_layout = None if out is None else (is_aligned(out), *map(kind_of, out.stride()))
         return choices, prefill.are_aligned(problem), out_layout
@@ -84,16 +85,17 @@ def launch_key(problem: Problem, route: Route) -> Hashable:
         key: Any = choices, _kinds(k.stride()), _kinds(v.stride())
     else:
         key = choices, k.shape[1], k.stride(), v.stride(), table.stride(1) == 1
-    (_, *loose), *groups = problem.groups
-    rows_of_q = q, out, problem.qv
+    own = q, out, problem.qv
     if problem.packs_q:  # whose number of tokens is no part of it
-        key += tuple([x is not None and (x.stride()[1:], x.is_contiguous(), is_aligned(x)) for x in rows_of_q])
-        rows_of_q, loose = (None, None, None), [x for x in loose if x is not problem.qv]
-    for group in (rows_of_q, loose, (cached, rows, leftpad), *groups):
-        if group is not None and group is not problem.cache:
+        key += tuple([x is not None and (x.stride()[1:], x.is_contiguous(), is_aligned(x)) for x in own])
+        own = None, None, None
+    for group in (own, (cached, rows, leftpad), problem.packing, problem.rotary, problem.descales, problem.new):
+        if group is not None:
             for x in group:
                 if x is not None:
                     key += x.shape, x.stride()
+    if problem.encoding is not None:
+        key += (problem.encoding.scales.stride(),)
     return key
 
 

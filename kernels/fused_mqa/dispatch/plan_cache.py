@@ -1,29 +1,35 @@
 """Keeps what has been checked and planned, for later calls. Nothing kept holds a tensor.
 
     static_key   options, types, devices, alignments, heads, widths  -->  Variant: the checked options
-    launch_key   the tiles that the lengths call for, and layouts    -->  Call: its stages. It knows no length
-    shape_key    shapes and strides                                  -->  that Call again, without checks or choice
+    launch_key   the tiles that the lengths call for, and layouts    -->  the stages, which know no length
+    shape_key    shapes and strides                                  -->  Call: those stages without checks or choice
 
-Grids and sizes are arithmetic, done in each call. Compiled code is kept by `launcher`, for all that can use it.
+A `Call` that keeps coming gets a `Replay`. An engine's steps seldom have the same number of tokens, so theirs is no
+part of the `shape_key`. Compiled code is kept by `launcher`, for all that can use it.
 """
 
 import numbers
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from fused_mqa.call import checks
-from fused_mqa.call.problem import Options, Problem
-from fused_mqa.common import devices
+from fused_mqa.call.features import Options
+from fused_mqa.call.problem import Problem
+from fused_mqa.common import compat, devices, streams
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.dispatch import tuning
+from fused_mqa.dispatch.plan import Stages
 from fused_mqa.dispatch.planner import Planner
+from fused_mqa.dispatch.replay import Replay
 from fused_mqa.fallback import Guard
 
 _MAX_VARIANTS = 512
 _MAX_CALLS = 256  # of each variant
+_CALLS_BEFORE_REPLAY = 3  # recording takes as long as a few calls
 _IMMUTABLE = numbers.Number, type(None), KernelConfig
 
 
@@ -33,9 +39,9 @@ class Variant:
     def __init__(self, problem: Problem) -> None:
         self.options, self.device, self.guard = problem.options, problem.k.device, Guard()
         self.gpu = self.device.index if self.device.type == "cuda" else None
-        self.calls: OrderedDict[Any, Call] = OrderedDict()
+        self.calls: OrderedDict[Any, Call | _Steps] = OrderedDict()
         self._planner: Planner | None = None
-        self._by_launch_key: OrderedDict[Any, Call] = OrderedDict()
+        self._bound: OrderedDict[Any, Any] = OrderedDict()
 
     def planner(self, problem: Problem) -> Planner:
         """Made when first needed, since a call that is rerouted needs no path."""
@@ -43,30 +49,30 @@ class Variant:
             self._planner = Planner(problem)
         return self._planner
 
-    def call_for(self, problem: Problem) -> "Call":
-        try:
-            launch_key = self.planner(problem).launch_key(problem)
-        except UnsupportedError:  # for the call to raise, unless it is rerouted
-            launch_key = None
-        if launch_key is None:
-            return Call(self)
-        return self._by_launch_key.get(launch_key) or _keep(self._by_launch_key, launch_key, Call(self), _MAX_CALLS)
+    def bind(self, problem: Problem) -> Stages | Callable[[Problem], Any]:
+        route = (planner := self.planner(problem)).route(problem)
+        if (key := planner.launch_key(problem, route)) is None:
+            return planner.bind(problem, route)
+        return self._bound.get(key) or _keep(self._bound, key, planner.bind(problem, route), _MAX_CALLS)
 
 
 class Call:
-    """Runs the problems of one variant and one `launch_key` or, lacking that, one `shape_key`."""
+    """Runs the problems of one variant, `shape_key` and route."""
+
+    __slots__ = ("_calls", "_launch", "_replay", "variant")
 
     def __init__(self, variant: Variant) -> None:
-        self._variant = variant
-        self._launch: Callable[[Problem], Any] | None = None
+        self.variant, self._calls = variant, 0
+        self._launch: Any = None
+        self._replay: Replay | None = None
 
     def __call__(self, problem: Problem) -> Any:
-        variant, launch = self._variant, self._launch or self._plan_and_launch
+        variant = self.variant
         if devices.is_current(variant.gpu):
-            results = variant.guard.run(launch, problem)
+            results = variant.guard.run(self._run, problem)
         else:
             with devices.current(variant.device):
-                results = variant.guard.run(launch, problem)
+                results = variant.guard.run(self._run, problem)
         if problem.out is None:
             return results
         out, lse = results
@@ -76,9 +82,52 @@ class Call:
             problem.out.copy_(out)
         return problem.out, lse
 
-    def _plan_and_launch(self, problem: Problem) -> Any:
-        self._launch = self._variant.planner(problem).bind(problem)
-        return self._launch(problem)
+    def stages(self, problem: Problem) -> Stages | None:
+        """None for the backward pass, and on the reference path."""
+        self._launch = self._launch or self.variant.bind(problem)
+        return self._launch if type(self._launch) is Stages else None
+
+    def replay(self, problem: Problem, out: Any, lse: Any) -> Replay | None:
+        """For a problem with `stages`, and results that they have allocated. None if they cannot be replayed."""
+        if self._replay is None and self._calls <= _CALLS_BEFORE_REPLAY:
+            self._calls = _CALLS_BEFORE_REPLAY + 1
+            if compat.CAN_RELAUNCH and not devices.INTERPRETED and problem.host_length is None:
+                with suppress(AttributeError, TypeError):
+                    self._replay = Replay(self._launch, problem, out, lse)
+        return self._replay
+
+    def _run(self, problem: Problem) -> Any:
+        launch = self._launch = self._launch or self.variant.bind(problem)
+        if not isinstance(launch, Stages):
+            return launch(problem)
+        out, lse = launch.allocate(problem)
+        if self._calls < _CALLS_BEFORE_REPLAY:
+            self._calls += 1
+        elif (replay := self._replay or self.replay(problem, out, lse)) and not compat.is_profiled():
+            replay(problem, out, lse, streams.current(self.variant.gpu))
+            return out, lse
+        launch.run(problem, out, lse)
+        return out, lse
+
+
+class _Steps:
+    """The steps of one `shape_key`. Their tokens and their longest request choose among a few routes."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant = variant
+        self._by_lengths: OrderedDict[Any, Call] = OrderedDict()
+        self._by_route: OrderedDict[Any, Call] = OrderedDict()
+
+    def call_for(self, problem: Problem) -> Call:
+        tokens = problem.q.shape[1]
+        if call := self._by_lengths.get(lengths := (tokens, problem.bounds)):
+            return call
+        try:
+            key = min(tokens, 2), *[choice.launch_key for choice in self._variant.planner(problem).route(problem)]
+        except UnsupportedError:  # for the call to raise, unless it is rerouted
+            return Call(self._variant)
+        call = self._by_route.get(key) or _keep(self._by_route, key, Call(self._variant), _MAX_CALLS)
+        return _keep(self._by_lengths, lengths, call, _MAX_CALLS)
 
 
 _variants: OrderedDict[Any, Variant] = OrderedDict()
@@ -89,43 +138,43 @@ def lookup(problem: Problem) -> Call:
     if type(problem.options.window_size) is list:
         problem.options = problem.options._replace(window_size=tuple(problem.options.window_size))
     try:
-        static_key, shape_key = _key(problem, problem.options)
+        static_key, shape_key = _keys(problem, problem.options)
         variant = _variants.get(static_key)
     except (AttributeError, TypeError, ValueError):  # a wrong or mutable argument, which the checks will deal with
         variant = None
     if variant is None:
         given, problem.options = problem.options, checks.check_static(problem)
-        static_key, shape_key = _key(problem, given if _is_immutable(given) else problem.options)
+        static_key, shape_key = _keys(problem, given if _is_immutable(given) else problem.options)
         variant = _variants.get(static_key) or _keep(_variants, static_key, Variant(problem), _MAX_VARIANTS)
     problem.options = variant.options
     call = variant.calls.get(shape_key)
     if call is None:
         checks.check_sizes(problem)
-        call = _keep(variant.calls, shape_key, variant.call_for(problem), _MAX_CALLS)
+        call = _keep(variant.calls, shape_key, (_Steps if problem.is_step else Call)(variant), _MAX_CALLS)
     if problem.host_length is not None or problem.out is not None:
         checks.check_call(problem)
-    return call
+    return call.call_for(problem) if isinstance(call, _Steps) else call
 
 
 def clear() -> None:
     _variants.clear()
 
 
-def _key(problem: Problem, options: Options) -> tuple[Any, Any]:
+def _keys(problem: Problem, options: Options) -> tuple[Any, Any]:
     """The `static_key` and the `shape_key`. Options count with their types: `2.0 == 2`, but only one is a count."""
     (left, right), q, k, v = options.window_size, problem.q, problem.k, problem.v
     (_, _, k_heads, k_dim), (_, _, v_heads, v_dim) = k_shape, v_shape = k.shape, v.shape
-    k_start, v_start = k.data_ptr(), v.data_ptr()
+    k_start, v_start, is_step = k.data_ptr(), v.data_ptr(), problem.is_step
     static_key = [
         options, type(left), type(right), problem.host_length is None, tuning.table_file(), *map(type, options),
-        k_heads, k_dim, k.dtype, k.device, k_start % 16, v_heads, v_dim, v.dtype, v.device, v_start % 16,
+        k_heads, k_dim, k.dtype, k.device, k_start & 15, v_heads, v_dim, v.dtype, v.device, v_start & 15,
         k_start == v_start, problem.format,
     ]  # fmt: skip
-    shape_key = [problem.bounds, k_shape, k.stride(), v_shape, v.stride()]
+    shape_key = [problem.bounds.max_len if is_step else problem.bounds, k_shape, k.stride(), v_shape, v.stride()]
     if q is not None:
-        _, _, heads, dim = shape = q.shape
-        static_key += heads, dim, q.dtype, q.device, q.data_ptr() % 16
-        shape_key += shape, q.stride()
+        _, tokens, heads, dim = shape = q.shape
+        static_key += heads, dim, q.dtype, q.device, q.data_ptr() & 15
+        shape_key += (q.stride()[1:],) if is_step else (shape, q.stride())
     for group in problem.groups:
         if group is None:
             static_key.append(False)
@@ -133,8 +182,11 @@ def _key(problem: Problem, options: Options) -> tuple[Any, Any]:
         for x in group:
             if x is None:
                 static_key.append(None)
+                continue
+            static_key += x.dtype, x.device, x.data_ptr() & 15
+            if is_step and (x is problem.out or x is problem.qv):
+                shape_key += x.shape[1] - tokens, x.shape[2:], x.stride()[1:]
             else:
-                static_key += x.dtype, x.device, x.data_ptr() % 16
                 shape_key += x.shape, x.stride()
     return tuple(static_key), tuple(shape_key)
 

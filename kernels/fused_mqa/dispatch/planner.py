@@ -26,23 +26,24 @@ class Planner:
 
     def __init__(self, problem: Problem) -> None:
         options, k = problem.options, problem.k
-        self._path = _path(problem)
-        self._hopper, self._gpu, self._wanted = self._path == "hopper", devices.limits(k.device), options.config
+        self.path = _path(problem)
+        self._hopper, self._gpu, self._wanted = self.path == "hopper", devices.limits(k.device), options.config
         if options.pack_gqa is not None:
             self._wanted = replace(options.config or KernelConfig(), pack_gqa=options.pack_gqa)
         self._table = tuning.table_for(self._wanted)
 
-    def launch_key(self, problem: Problem) -> Hashable | None:
+    def route(self, problem: Problem) -> Route:
+        return self._choose(problem)[0]
+
+    def launch_key(self, problem: Problem, route: Route) -> Hashable | None:
         """Problems that agree in this can share what `bind` makes. None if only those of equal shapes can."""
-        route, _ = self._choose(problem)
         if not route or (problem.cache is None and (problem.is_empty or not self._hopper)):
             return None
         return plan.launch_key(problem, route)
 
-    def bind(self, problem: Problem) -> Callable[..., Any]:
+    def bind(self, problem: Problem, route: Route) -> "plan.Stages | Callable[[Problem], Any]":
         """What runs this problem, and any other of its `launch_key`."""
-        route, _ = self._choose(problem)
-        if self._path == "reference" or (problem.cache is None and problem.is_empty):
+        if self.path == "reference" or (problem.cache is None and problem.is_empty):
             return pytorch.run
         if problem.upstream:
             features.require(problem.features, backward.SUPPORTS, "the backward pass")
@@ -50,7 +51,7 @@ class Planner:
         return plan.Stages(problem, route, self._hopper)
 
     def describe(self, problem: Problem) -> Plan:
-        (route, is_tuned), options, path = self._choose(problem), problem.options, self._path
+        (route, is_tuned), options, path = self._choose(problem), problem.options, self.path
         if not route:
             return Plan(path, KernelConfig())
         details: list[tuple[str, Any]] = []
@@ -78,11 +79,11 @@ class Planner:
             details.append(("copies_keys", True))
         paths = [str(choice.tiles.config.path) for choice in route if isinstance(choice, InPlace)]
         details += [("uncopied", own) for own in paths if own != path]
-        return Plan(path, config, tuple(details), tuning.key_for(problem, _kernel(route), self._path))
+        return Plan(path, config, tuple(details), tuning.key_for(problem, _kernel(route), self.path))
 
     def describe_backward(self, problem: Problem) -> Plan:
         return Plan(
-            self._path, KernelConfig(), () if self._path == "reference" else backward.details(problem, self._hopper)
+            self.path, KernelConfig(), () if self.path == "reference" else backward.details(problem, self._hopper)
         )
 
     def _choose(self, problem: Problem) -> tuple[Route, bool]:
@@ -90,7 +91,7 @@ class Planner:
 
         There are none in the backward pass, on the reference path, or for a cache without queries.
         """
-        if self._path == "reference" or problem.upstream is not None:
+        if self.path == "reference" or problem.upstream is not None:
             return (), False
         if problem.rotary is not None and problem.is_latent and problem.values_lie_in_keys:
             raise UnsupportedError(
@@ -101,7 +102,7 @@ class Planner:
         route = self._configure(problem, self._wanted)
         if not self._table:
             return route, False
-        entry = functools.partial(tuning.entry_for, self._table, problem, path=self._path)
+        entry = functools.partial(tuning.entry_for, self._table, problem, path=self.path)
         # A table may have tuned decode for chunks that would otherwise go to prefill.
         is_even = problem.cache is not None and not problem.packs_q and not problem.options.fp8
         own, for_decode = entry(_kernel(route)), entry("decode") if is_even and not problem.is_latent else None

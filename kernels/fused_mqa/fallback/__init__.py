@@ -13,7 +13,7 @@ from fused_mqa.config import UnsupportedError
 from fused_mqa.fallback import fa3, pytorch
 from fused_mqa.fallback.fa3 import FA3_MODULES
 
-__all__ = ["FA3_MODULES", "FallbackWarning", "Guard"]
+__all__ = ["FA3_MODULES", "FallbackWarning", "Guard", "is_rerouted"]
 
 _warned: set[Hashable] = set()
 
@@ -23,12 +23,12 @@ class FallbackWarning(RuntimeWarning):
 
 
 class Guard(threading.local):
-    """Stands before one variant. A thread that has seen it fail does not try again, unless it only lacked memory."""
+    """Runs our kernels, and falls back if they raise. A thread then avoids them, unless it only lacked memory."""
 
     has_failed = False
 
     def run(self, ours: Callable[[Problem], Any], problem: Problem) -> Any:
-        if getenv("FLASH_ATTN_VERSION") == "3":
+        if is_rerouted():
             if fa3.installed() is None:
                 _warn_once("no FA3", "FLASH_ATTN_VERSION=3, but FA3 does not import; fused_mqa's calls go to PyTorch")
         elif not (self.has_failed and _is_allowed()):
@@ -43,6 +43,10 @@ class Guard(threading.local):
                 _report(problem, error)
         # Out here, the traceback no longer holds the failed call's tensors.
         return pytorch.run(problem, _fastest, fa3.differentiate)
+
+
+def is_rerouted() -> bool:
+    return getenv("FLASH_ATTN_VERSION") == "3"
 
 
 def _fastest(problem: Problem) -> Any:

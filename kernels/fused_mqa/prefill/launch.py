@@ -8,7 +8,7 @@ from typing import Any
 from fused_mqa.call import features
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3, is_aligned
-from fused_mqa.call.values import UNBOUNDED
+from fused_mqa.call.values import UNBOUNDED, named
 from fused_mqa.common import padding_rows, rope
 from fused_mqa.common.devices import Limits
 from fused_mqa.common.scores import scores_of
@@ -23,6 +23,7 @@ from fused_mqa.prefill.hopper import tiling
 from fused_mqa.prefill.hopper.tiling import Tiles
 from fused_mqa.prefill.target import Target
 
+_UNSCALED = Fp8Factors()
 SUPPORTS = features.SHARED | {
     *features.tensors_of("packing", "cache", "rotary", "descales"),
     *("e4m3", "format", "head_dim_v"),
@@ -76,13 +77,10 @@ class _Prefill:
         self.reads_in_place = problem.cache is not None or are_aligned(problem)
         self._attend: Any = functools.partial(portable.launch, tiles.config)
         self._list: Any = None
-        self._list_key: Any = self
         if tiles.spec is not None:
             self._attend = _hopper().HopperLaunch(problem, tiles)
             if tiles.spec.listed:
                 self._list = _hopper().WorkList(problem, self._attend, copies or problem.sequences)
-                # A list over the cache itself follows from the lengths alone, so any plan with its kernel can use it.
-                self._list_key = self._list if copies else self._list.kernel
         self._operands: Any = _in_16_bits
         if problem.options.fp8 or problem.options.qk_int8:
             make = repack if problem.k.dtype == E4M3 else prepare
@@ -93,23 +91,26 @@ class _Prefill:
         work.held[self._operands] = self._operands(problem if self.reads_in_place else problem.aligned())
 
     def schedule(self, work: Work) -> None:
-        if self._list_key not in work.held:
-            problem = self._problem(work)
-            work.held[self._list_key] = self._list.make(problem, tables_of(problem, self._shortest))
+        problem = self._problem(work)
+        work.held[self._list] = self._list.make(problem, tables_of(problem, self._shortest))
 
     def attend(self, work: Work) -> None:
         problem, held = self._problem(work), work.held
-        operands = held.pop(self._operands, None) or Operands(problem.q, problem.k, problem.v, scores_of(problem))
+        operands = held.pop(self._operands, None) or named(
+            Operands, (problem.q, problem.k, problem.v, scores_of(problem), _UNSCALED)
+        )
         rows = padding_rows.out_rows(work.out) if self._clears else None
         if self._list is None:
-            self._attend(problem, operands, Target(tables_of(problem, self._shortest), work.out, work.lse, rows))
+            self._attend(
+                problem, operands, named(Target, (tables_of(problem, self._shortest), work.out, work.lse, rows))
+            )
         else:
-            listed = held[self._list_key]
+            listed = held[self._list]
             self._attend(problem, operands, Target(listed.tables, work.out, work.lse, rows), listed)
             held[self] = operands
 
     def combine(self, work: Work) -> None:
-        self._list.merge(work.held[self._list_key], work.out, work.lse, work.held.pop(self).scores)
+        self._list.merge(work.held[self._list], work.out, work.lse, work.held.pop(self).scores)
 
 
 def _in_16_bits(problem: Problem) -> Operands:

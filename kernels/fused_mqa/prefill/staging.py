@@ -19,6 +19,7 @@ from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.common.launcher import kernel
 from fused_mqa.common.mask import droppable_keys
 from fused_mqa.common.sequences import Batch, Tables, tables_of
+from fused_mqa.common.tensors import Descale, descale, load_descale
 
 # A copy costs about as much as attending with this many tokens saves.
 LEAST_TOKENS = 128
@@ -28,15 +29,17 @@ _REQUESTS = 256  # that `choose_kernel` takes at a time
 
 @triton.jit(do_not_specialize=[*sequences.SIZES, "left", "least", "room", "places"])
 def choose_kernel(
-    tables: Tables, chosen: Tables, origins: tl.tensor, others: tl.tensor, count: tl.tensor, q_rows: tl.tensor,
-    k_rows: tl.tensor, left: tl.tensor, least: tl.tensor, room: tl.tensor, places: tl.tensor, mask: tl.constexpr,
-    size: tl.constexpr,
+    tables: Tables, chosen: Tables, others: tl.tensor, q_descale: Descale, k_descale: Descale, v_descale: Descale,
+    factors: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor, left: tl.tensor, least: tl.tensor,
+    room: tl.tensor, places: tl.tensor, mask: tl.constexpr, size: tl.constexpr, kv_heads: tl.constexpr,
 ) -> None:  # fmt: skip
     """Describes the requests to copy in the `places` of `chosen`, and writes how many queries the `others` have.
 
-    Packed requests move up, so that the kernels which follow have few empty places. `origins` says where each was.
+    Packed requests move up, so that the kernels which follow have few empty places.
+    Their descales move with them, into `factors`.
     """
     batch, wanted, taken, filled = Batch(tables, count, q_rows, k_rows), tl.zeros([], tl.int64), count * 0, count * 0
+    padded = tl.cdiv(places, 4) * 4
     for start in range(0, count, size):
         request = start + tl.arange(0, size)
         exists, known = request < count, tl.minimum(request, count - 1)
@@ -56,7 +59,10 @@ def choose_kernel(
         tl.store(chosen.k_starts + place, keys.start + unseen, is_listed)
         tl.store(chosen.k_ends + place, keys.start + unseen + need, is_listed)
         tl.store(chosen.k_entries + place, keys.entry, is_listed)
-        tl.store(origins + place, request, is_listed)
+        for head in range(0 if factors is None else kv_heads):
+            _move(q_descale, known, head, factors, place * kv_heads + head, is_listed)
+            _move(k_descale, known, head, factors, (padded + place) * kv_heads + head, is_listed)
+            _move(v_descale, known, head, factors, (2 * padded + place) * kv_heads + head, is_listed)
         tl.store(others + request, tl.where(is_chosen, 0, queries.length), exists)
         wanted, taken, filled = tl.max(ends), taken + tl.sum(need), filled + tl.sum(is_listed.to(tl.int32))
     if tables.cu_q is not None:
@@ -66,9 +72,17 @@ def choose_kernel(
         if tables.cu_q is not None:
             tl.store(chosen.cu_q + place, owned.start + owned.length, place <= places)
         tl.store(chosen.cu_k + place, taken, place <= places)
-        zeroed = chosen.used_q, chosen.k_starts, chosen.k_ends, chosen.k_entries, origins
+        zeroed = chosen.used_q, chosen.k_starts, chosen.k_ends, chosen.k_entries
         for i in tl.static_range(len(zeroed)):
             tl.store(zeroed[i] + place, 0, place < places)
+
+
+@triton.jit
+def _move(
+    descale: Descale, request: tl.tensor, head: tl.tensor, factors: tl.tensor, at: tl.tensor, is_listed: tl.tensor
+) -> None:
+    if descale is not None:
+        tl.store(factors + at, load_descale(descale, request, head), is_listed)
 
 
 def room_for(problem: Problem, requests: int) -> int:
@@ -91,14 +105,19 @@ def choose(problem: Problem, places: int, least: int) -> tuple[Problem, Tensor]:
     assert problem.cache
     room = room_for(problem, places)
     # Rows of whole 16 bytes, since Triton specialises on alignment.
-    tables = problem.q.new_empty((8, 4 * cdiv(problem.sequences + 1, 4)), dtype=torch.int32)
-    cu_q, cu_k, used, starts, ends, entries, origins, others = tables.unbind()
+    tables = problem.q.new_empty((7, 4 * cdiv(problem.sequences + 1, 4)), dtype=torch.int32)
+    cu_q, cu_k, used, starts, ends, entries, others = tables.unbind()
     packing = Packing(cu_q[: places + 1] if problem.packs_q else None, cu_k, used)
     limits = problem.reach[0], least, room, places
-    launch = kernel(choose_kernel, problem.mask, _REQUESTS)[(1,)]
-    launch(tables_of(problem), Tables(*packing, starts, ends, entries), origins, others, *problem.sizes, *limits)
-    cache, descales = Cached(ends, entries, starts, problem.cache.page_table), problem.descales
+    descales, factors = problem.descales, None
     if descales is not None:
-        descales = Descales(*(x if x is None else x.index_select(0, origins[:places]) for x in descales))
+        factors = problem.q.new_empty((3, 4 * cdiv(places, 4), problem.kv_heads), dtype=torch.float32)
+    kernel(choose_kernel, problem.mask, _REQUESTS, problem.kv_heads)[(1,)](
+        *(tables_of(problem), Tables(*packing, starts, ends, entries), others),
+        *(*map(descale, descales or Descales()), factors, *problem.sizes, *limits),
+    )
+    if descales is not None and factors is not None:
+        descales = Descales(*(x if x is None else moved for x, moved in zip(descales, factors, strict=True)))
+    cache = Cached(ends, entries, starts, problem.cache.page_table)
     bounds = Bounds(problem.max_q, problem.capacity, room)
     return replace(problem, packing=packing, cache=cache, descales=descales, bounds=bounds), others

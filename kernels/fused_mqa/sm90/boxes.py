@@ -54,7 +54,7 @@ def describe(x: torch.Tensor, box: Box) -> tuple[TensorDescriptor, int, int]:
     # An axis of size 1 may have any stride in PyTorch, but not in TMA.
     strides = stride_batch if entries > 1 else 0, stride_row if length > 1 else dim, stride_head if heads > 1 else dim
     fields, stride_batch, stride_row = _geometry(box, heads, dim, *strides)
-    if entries * stride_batch + length * stride_row >= _LONGEST_AXIS:
+    if entries > 1 and entries * stride_batch + length * stride_row >= _LONGEST_AXIS:
         raise UnsupportedError(
             f"a tensor with strides {x.stride()} spans more than TMA can address; make it contiguous"
         )

@@ -1,12 +1,18 @@
 """What a step compiles to, read without a GPU."""
 
+import random
 from unittest import mock
 
 import pytest
 import torch
 
-from fused_mqa import fused_mqa_kernel
+from fused_mqa import fused_mqa_kernel, plan_step, warm_up
 from fused_mqa.common import devices
+from fused_mqa.common.launcher import Kernel
+from fused_mqa.common.recording import recording
+from fused_mqa.dispatch import plan_cache
+from fused_mqa.dispatch.plan import Stages
+from tests import offline
 from tests.offline import A100, TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
 E4M3 = torch.float8_e4m3fn
@@ -18,8 +24,7 @@ def step(options, shapes=((2112, 2048),), path="hopper", limits=devices.H100):
     k, v = torch.empty(512, page, kv_heads, 2 * dim, dtype=options.pop("dtype", torch.bfloat16)).split(dim, -1)
     tables = {"cu_seqlens_q": (66,), "cache_seqlens": (65,), "page_table": (65, 16384 // page)}
     options |= {name: torch.zeros(shape, dtype=torch.int32) for name, shape in tables.items()}
-    # No kernel runs, so the requests that one would have chosen are no numbers to index by.
-    with as_gpu(path, limits), mock.patch.object(torch.Tensor, "index_select", lambda x, _, rows: x[: len(rows)]):
+    with as_gpu(path, limits):
         for tokens, longest in shapes:
             fused_mqa_kernel(
                 torch.empty(tokens, heads, dim, dtype=torch.bfloat16), k, v, max_seqlen_q=longest, **options
@@ -68,3 +73,74 @@ def test_the_bounds_leave_out_the_kernels_that_would_have_nothing_to_do():
 def test_the_portable_kernels_fit_an_a100():
     kernels = in_compiler(step, {}, [(2112, 2048)], "portable", A100, capability=80)
     assert len(kernels) == 3 and all(kernel.shared_bytes <= A100.shared_bytes for kernel in kernels)
+
+
+def tensors_of_a_step(batch, tokens, longest, width=1024, dtype=torch.bfloat16):
+    k, v = torch.empty(512, 16, 2, 256, dtype=dtype).split(128, -1)
+    tables = {"cu_seqlens_q": (batch + 1,), "cache_seqlens": (batch,), "page_table": (batch, width)}
+    keywords = {name: torch.zeros(shape, dtype=torch.int32) for name, shape in tables.items()}
+    return (torch.empty(tokens, 8, 128, dtype=torch.bfloat16), k, v), keywords | {"max_seqlen_q": longest}
+
+
+def addresses(x):
+    if isinstance(x, tuple):
+        return [address for part in x for address in addresses(part)]
+    return [x.data_ptr()] if hasattr(x, "data_ptr") else addresses(x.base) if hasattr(x, "base") else []
+
+
+def replayed_steps():
+    with as_gpu(), mock.patch.object(Stages, "run", autospec=True, side_effect=Stages.run) as staged:
+        for tokens in (2112, 2113, 2114, 2300, 2112):
+            qkv, keywords = tensors_of_a_step(65, tokens, 2048)
+            fused_mqa_kernel(*qkv, **keywords, causal=True)
+    assert staged.call_count == 3
+
+
+def test_a_step_of_new_lengths_is_replayed_with_its_own_number_of_tokens():
+    kernels = in_compiler(replayed_steps)
+    numbers = [[x for x in kernel.arguments if isinstance(x, str)] for kernel in kernels]
+    assert numbers[-3:] == numbers[:3] and all("2300" in own for own in numbers[-6:-3])
+
+
+def planned_layers():
+    qkv, keywords = tensors_of_a_step(65, 2112, 2048)
+    with as_gpu():
+        plan = plan_step(*qkv, **keywords, causal=True)
+        for sinks in (None, torch.zeros(8), None):
+            qkv, _ = tensors_of_a_step(65, 2112, 2048)
+            seen = []
+            with mock.patch.object(offline, "_without_addresses", lambda x, seen=seen: seen.extend(addresses(x))):
+                out = plan.run(*qkv, sinks=sinks)
+            wanted = [*qkv, out, *keywords.values(), sinks]
+            assert {x.data_ptr() for x in wanted if torch.is_tensor(x)} <= set(seen)
+
+
+def test_a_plan_lists_its_work_once_and_each_layer_brings_its_own_addresses():
+    assert [kernel.name for kernel in in_compiler(planned_layers)] == LISTED[:1] + LISTED[1:] * 3
+
+
+def steps_after_warm_up(dtype, width):
+    """Nothing is compiled: it is enough to see which kernels would be."""
+    draw, warmed = random.Random(0), set()
+    (_, k, v), keywords = tensors_of_a_step(1, 1, 1, dtype=dtype)
+    options = {"causal": True, "page_table": keywords["page_table"] if width else None}
+
+    def scales(batch):
+        return dict.fromkeys(["k_descale", "v_descale"] * (dtype == E4M3), torch.ones(()).expand(batch, 2))
+
+    with as_gpu(), mock.patch.object(Kernel, "compile", lambda self, x: warmed.add((self, self.key(x)))):
+        assert warm_up(k, v, heads=8, max_batch=48, max_tokens=2048, **options, **scales(1)) == len(warmed)
+        for _ in range(300):
+            batch, longest = draw.randint(1, 48), int(2 ** draw.uniform(0, 10.9))
+            tokens = min(draw.randint(longest + batch - 1, batch * longest), 2048)
+            qkv, keywords = tensors_of_a_step(batch, tokens, longest, width or draw.randint(1, 512), dtype)
+            plan_cache.clear()
+            with recording() as launches:
+                fused_mqa_kernel(*qkv, **keywords, **scales(batch), causal=True)
+            missed = [x.kernel.constants for x in launches if (x.kernel, x.kernel.key(x.arguments)) not in warmed]
+            assert launches and not missed, (batch, longest, tokens, missed)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 1024), (E4M3, 1024), (torch.bfloat16, None)])
+def test_warm_up_finds_every_kernel_that_a_step_launches(dtype, width):
+    assert in_compiler(steps_after_warm_up, dtype, width) == []

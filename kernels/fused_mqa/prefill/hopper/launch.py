@@ -107,16 +107,17 @@ class WorkList:
         self._floats = merge.ROOM.value * (spec.out_dim + 2)
         self._most_splits, self._blocks_in_l2 = problem.options.num_splits or sms, launch.keys_in_l2 // spec.block_k
         self._head_sets = problem.heads // spec.packed_heads, problem.kv_heads
-        self.kernel = kernel(worklist.worklist_kernel, size, spec, launch_pdl=True, num_warps=_LIST_WARPS[size])
-        self._list = self.kernel[(cdiv(count, worklist.REQUESTS.value),)]
+        listing = kernel(worklist.worklist_kernel, size, spec, launch_pdl=True, num_warps=_LIST_WARPS[size])
+        self._list = listing[(cdiv(count, worklist.REQUESTS.value),)]
         merging = kernel(merge.merge_kernel, problem.v_dim, size, spec, launch_pdl=True, num_stages=1)
         self._merge = merging[(sms * _MERGING_PER_SM,)]
 
     def make(self, problem: Problem, tables: Tables) -> Listed:
         sizes, reach, new = problem.sizes, problem.reach, problem.q.new_empty
         most_splits = self._most_splits if min(reach[0], problem.max_k) >= _LEAST_SPLIT_KEYS else 1
-        table, limits = new(self._words, dtype=torch.int32), (self._sms, merge.ROOM.value, most_splits)
-        self._list(table, tables, *sizes, *self._head_sets, *reach, *limits, self._blocks_in_l2)
+        table = new(self._words, dtype=torch.int32)
+        limits = self._sms, merge.ROOM.value, most_splits, self._blocks_in_l2
+        self._list(table, tables, *sizes, *self._head_sets, *reach, *limits)
         partials = new(self._floats * (most_splits > 1), dtype=torch.float32)
         return Listed(table, partials, tables, sizes, reach, most_splits > 1)
 

@@ -10,6 +10,7 @@ import torch
 from fused_mqa.call.features import Mask
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
+from fused_mqa.call.values import named
 from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv
 from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
@@ -139,7 +140,7 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
     may_be_short = problem.max_q < 2 * ROWS or (listed and not problem.is_even)
     is_short, is_narrow = may_be_short and group & (group - 1) > 0, listed and 0 <= options.window_size[0] < 2 * ROWS
     sizes = is_narrow or (rereads and head_dim > 64 and not is_small), is_small, is_short, streams
-    shape = PrefillShape(head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, *sizes)
+    shape = named(PrefillShape, (head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, *sizes))
     return _configure(shape, wanted, gpu.shared_bytes)
 
 

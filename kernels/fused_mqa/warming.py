@@ -1,0 +1,128 @@
+"""Compiles the kernels of an engine's steps beforehand, so that no request waits for a compiler."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_mqa import api
+from fused_mqa.call import checks
+from fused_mqa.call.problem import Bounds, Problem
+from fused_mqa.call.storage import E4M3, Cached, Descales, Packing
+from fused_mqa.common import devices
+from fused_mqa.common.integers import next_power_of_2
+from fused_mqa.common.launcher import Recorded
+from fused_mqa.common.recording import Operand, recording, without_memory
+from fused_mqa.dispatch import plan
+from fused_mqa.dispatch.planner import Planner
+from fused_mqa.dispatch.routes import Copied, InPlace
+from fused_mqa.prefill.staging import LEAST_TOKENS
+
+_FROM_THE_STEP = {"cu_seqlens_q", "max_seqlen_q", "cache_seqlens", "out", "k", "v"}
+
+
+def warm_up(
+    k_cache: Tensor, v_cache: Tensor, *, heads: int, max_batch: int = 256, max_tokens: int = 8192,
+    dtype: torch.dtype | None = None, page_table: Tensor | None = None, **options: Any,
+) -> int:  # fmt: skip
+    """Compiles, in parallel, every kernel that a step over such a paged cache can launch. Returns how many were new.
+
+    A step has packed queries of `heads` heads in `dtype`, which is by default the cache's, or bfloat16 over e4m3. It
+    has up to `max_batch` requests and `max_tokens` tokens. `options` are those of `plan_step`. Give the engine's
+    `page_table`, of which only the width counts, or every width is covered, which takes longer. Nothing is launched.
+    """
+    for name, value in (("heads", heads), ("max_batch", max_batch), ("max_tokens", max_tokens)):
+        if checks.check_count(name, value) == 0:
+            raise ValueError(f"{name} must be at least 1")
+    if given := sorted(_FROM_THE_STEP & options.keys()):
+        raise TypeError(f"warm_up covers every step, so it takes no {given[0]}")
+    checks.check_keywords(api.fused_mqa_kernel, options)
+    if checks.check_tensor("k_cache", k_cache).ndim != 4:
+        raise ValueError(f"k_cache must be [pages, page_size, kv_heads, dim], but its shape is {list(k_cache.shape)}")
+    dtype = dtype or (torch.bfloat16 if k_cache.dtype == E4M3 else k_cache.dtype)
+    widths = (
+        _spread(1, len(k_cache)) if page_table is None else [checks.check_tensor("page_table", page_table).shape[-1]]
+    )
+    q, numbers = k_cache.new_empty(1, heads, k_cache.shape[3], dtype=dtype), k_cache.new_zeros(2, dtype=torch.int32)
+    one = {name: x[:1] if isinstance(x, Tensor) and name != "sinks" else x for name, x in options.items()}
+    one |= {"cu_seqlens_q": numbers, "max_seqlen_q": 1, "cache_seqlens": numbers[:1], "page_table": numbers[None]}
+    model = checks.checked(api.cached_problem(q, k_cache, v_cache, one))
+    planner = Planner(model)
+    if planner.path == "reference" or devices.INTERPRETED:
+        return 0
+    with devices.current(k_cache.device):
+        launches = _launches(planner, model, _steps(min(max_batch, checks.MAX_REQUESTS), max_tokens), widths)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(lambda launch: _compile(launch, k_cache.device), launches))
+    return len(launches)
+
+
+def _spread(low: int, high: int) -> list[int]:
+    """Both ends, and each power of two between them with its neighbours, since choices change there."""
+    powers = [(1 << power) + offset for power in range(high.bit_length()) for offset in (0, 1)]
+    return sorted({low, high, *(x for x in powers if low < x < high)})
+
+
+def _steps(max_batch: int, max_tokens: int) -> Iterator[tuple[int, int, int]]:
+    """(requests, the longest one's tokens, all tokens)."""
+    lengths = sorted({*range(1, min(LEAST_TOKENS, max_tokens)), *_spread(1, max_tokens)})
+    for batch, longest in product(range(1, min(max_batch, max_tokens) + 1), lengths):
+        for tokens in {min(longest + batch - 1, max_tokens), min(batch * longest, max_tokens)}:
+            yield batch, longest, tokens
+
+
+def _launches(
+    planner: Planner, model: Problem, steps: Iterator[tuple[int, int, int]], widths: list[int]
+) -> list[Recorded]:
+    """One of each that has yet to be compiled."""
+    assert model.cache
+    device, (_, _, heads, dim), seen = model.k.device, model.q.shape, set()
+    found: dict[Any, Recorded] = {}
+    for (batch, longest, tokens), width in product(steps, widths):
+        problem = replace(
+            model,
+            q=Operand((1, tokens, heads, dim), model.q.dtype, device),
+            packing=Packing(Operand([batch + 1], torch.int32, device)),
+            cache=model.cache._replace(page_table=Operand([batch, width], torch.int32, device)),
+            bounds=Bounds(longest),
+        )
+        route = planner.route(problem)
+        is_prefill = all(isinstance(choice, InPlace | Copied) for choice in route)
+        if (key := (next_power_of_2(batch) if is_prefill else batch, *[x.launch_key for x in route])) in seen:
+            continue
+        seen.add(key)
+        problem = _with_tensors(problem)
+        stages = plan.Stages(problem, route, planner.path == "hopper")
+        with recording() as recorded:
+            stages.run(problem, *stages.allocate(problem))
+        for launch in recorded:
+            if (own := launch.kernel.key(launch.arguments)) not in launch.kernel.compiled:
+                found.setdefault((launch.kernel, own), without_memory(launch))
+    return list(found.values())
+
+
+def _with_tensors(problem: Problem) -> Problem:
+    assert problem.cache
+    batch, new = problem.sequences, problem.q.new_empty
+    numbers = new(batch + 1, dtype=torch.int32)
+    table = numbers[:1].expand(problem.cache.page_table.shape).contiguous()
+    tables = [None if x is None else numbers[:batch] for x in problem.cache[:3]]
+    descales = problem.descales and Descales(*(_for_batch(x, batch) for x in problem.descales))
+    qv = None if problem.qv is None else new(problem.out_shape)
+    cache = Cached._make((*tables, table))
+    return replace(problem, q=new(problem.q.shape), packing=Packing(numbers), cache=cache, descales=descales, qv=qv)
+
+
+def _for_batch(descale: Tensor | None, batch: int) -> Tensor | None:
+    """With the same strides."""
+    return None if descale is None else descale.new_empty_strided((batch, descale.shape[1]), descale.stride())
+
+
+def _compile(launch: Recorded, device: torch.device) -> None:
+    with devices.current(device):
+        launch.kernel.compile(launch.arguments)
