@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -108,9 +109,8 @@ def _launches(
 
 def _with_tensors(problem: Problem) -> Problem:
     assert problem.cache
-    batch, new = problem.sequences, problem.q.new_empty
-    numbers = new(batch + 1, dtype=torch.int32)
-    table = numbers[:1].expand(problem.cache.page_table.shape).contiguous()
+    batch, new = problem.sequences, partial(problem.k.new_empty, dtype=problem.q.dtype)
+    numbers, table = new(batch + 1, dtype=torch.int32), new(problem.cache.page_table.shape, dtype=torch.int32)
     tables = [None if x is None else numbers[:batch] for x in problem.cache[:3]]
     descales = problem.descales and Descales(*(_for_batch(x, batch) for x in problem.descales))
     qv = None if problem.qv is None else new(problem.out_shape)

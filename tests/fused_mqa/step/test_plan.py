@@ -8,10 +8,12 @@ import torch
 from fused_mqa import UnsupportedError, flash_attn_interface, fused_mqa_kernel, plan_step, warm_up
 from tests.fused_mqa.step.cases import E4M3, Step
 
-CHUNKS = Step([(1, 700), (40, 600), (0, 0), (3, 141)], heads=(8, 2), dim=128, capacity=1024, spare_rows=2)
+CHUNKS = Step([(1, 50), (40, 60), (0, 0), (3, 14)], heads=(2, 1), spare_rows=2)
+if torch.cuda.is_available():  # long enough for keys to be split
+    CHUNKS = Step([(1, 7000), (40, 6000), (0, 0), (3, 141)], heads=(8, 2), dim=128, spare_rows=2)
 STEPS = {
     "a chunk": CHUNKS,
-    "single tokens": Step([(1, 700), (1, 9), (0, 0)]),
+    "single tokens": Step([(1, 300), (1, 9), (0, 0)]),
     "a short window": replace(CHUNKS, options={"window_size": (40, 0), "return_softmax_lse": True}),
     "an e4m3 cache": Step([(1, 300), (2, 40)], cache_dtype=E4M3, dtype=torch.bfloat16),
     "a copied chunk": Step([(130, 300), (1, 40)], cache_dtype=E4M3, dtype=torch.bfloat16),

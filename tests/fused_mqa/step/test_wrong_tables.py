@@ -11,7 +11,7 @@ from tests.fused_mqa.step.cases import E4M3, Step
 PADDING = [(0, 0), (0, 0)]
 STEPS = {
     "single tokens": Step([(1, 70), (1, 9), *PADDING], spare_rows=2),
-    "a chunk": Step([(1, 700), (130, 300), *PADDING], spare_rows=1),
+    "a chunk": Step([(1, 600), (130, 300), *PADDING], spare_rows=1),
     "a chunk, no spare rows": Step([(130, 300), (2, 40), *PADDING]),
     "a copied chunk": Step([(1, 70), (130, 300), *PADDING], cache_dtype=E4M3, spare_rows=1),
     "fp8": Step([(1, 70), (130, 300), *PADDING], options={"fp8": True}, sinks=True),
