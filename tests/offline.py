@@ -93,12 +93,18 @@ def _stand_in_driver(capability, on_launch):
 
 
 _dispatched = {}  # for each handle, Triton's function and the options that it was compiled with
+_kernels = {}
 _launches = []
+addresses = []  # for each launch, all its arguments as the driver gets them
 
 
 def _check_launch(handle, grid, arguments):
     """Whatever way a launch took, it must run the code that Triton's own dispatch picks for its arguments."""
     function, options = _dispatched[handle]
+    addresses.append([x for argument in arguments for x in _flat(argument)])
+    if any(type(x) is list for x in arguments):  # a replay's, which tell no types
+        _launches.append((_kernels[handle], grid, ()))
+        return
     kernel = function.run(*arguments, grid=grid, warmup=True, **options)
     assert kernel.function is handle, f"{kernel.name} ran code that was compiled for other arguments"
     assert kernel.metadata.enable_fp_fusion and options["enable_fp_fusion"]
@@ -107,6 +113,14 @@ def _check_launch(handle, grid, arguments):
         if hasattr(descriptor, "block_shape"):
             descriptor.__post_init__()  # Triton's checks of a TMA descriptor
     _launches.append((kernel, grid, tuple(map(_without_addresses, arguments))))
+
+
+def _flat(x):
+    if isinstance(x, tuple | list):
+        return [leaf for part in x for leaf in _flat(part)]
+    if hasattr(x, "block_shape"):
+        return [x.base.data_ptr(), *x.shape, *x.strides]
+    return [x.data_ptr() if hasattr(x, "data_ptr") else getattr(x, "value", x)]
 
 
 def _without_addresses(x):
@@ -131,7 +145,7 @@ def compiling(capability=90):
     def dispatch(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         launch = kernel[(*grid, 1, 1)[:3]]  # which loads it
-        _dispatched[kernel.function] = self, options
+        _dispatched[kernel.function], _kernels[kernel.function] = (self, options), kernel
         if not warmup:
             launch(*args)
         return kernel

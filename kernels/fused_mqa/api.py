@@ -276,6 +276,6 @@ def _longest(name: str, value: Any) -> int:
 
 
 def _one_entry(name: str, x: Any) -> Tensor:
-    if checks.check_tensor(name, x).ndim != 3:
+    if (x if type(x) is Tensor else checks.check_tensor(name, x)).ndim != 3:
         raise ValueError(f"{name} must be [tokens, heads, dim], but its shape is {list(x.shape)}")
     return x.unsqueeze(0)

@@ -12,7 +12,7 @@ from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import Descales
 from fused_mqa.common import compat, devices, streams
 from fused_mqa.dispatch import derivatives, plan_cache
-from fused_mqa.dispatch.replay import Repeat, Replay, tensors_of
+from fused_mqa.dispatch.replay import Repeat, Replay
 from fused_mqa.fallback import is_rerouted
 
 # What may differ from layer to layer, in the order of `run`'s arguments.
@@ -34,11 +34,10 @@ class _Layer(NamedTuple):
     """A replay, for the layers whose tensors have one layout."""
 
     replay: Replay
-    operands: list[Any]
-    """Of the layer's tensors, of the results that are allocated for it, and of the `shared` addresses."""
-    shared: list[int]
+    numbers: list[int]
+    places: list[int]
+    """Where the addresses of the layer's tensors go in `numbers`, and then those of the results that are allocated."""
     launches: list[Repeat]
-    tokens: int
     new_out: tuple[Any, torch.dtype] | None
     """The shape and type of an output to allocate, with no shape if it is like q."""
     lse_shape: Any
@@ -99,7 +98,7 @@ class StepPlan:
             layer and devices.is_current(self._gpu) and (stream == self._stream or streams.is_capturing(self._gpu))
         ):
             return self._run_unplanned(tensors)
-        replay, operands, shared, launches, tokens, new_out, lse_shape = layer
+        replay, numbers, places, launches, new_out, lse_shape = layer
         if new_out is None:
             torch.autograd.graph.increment_version(result := tensors[3])
         else:
@@ -109,7 +108,11 @@ class StepPlan:
             result = result, q.new_empty(lse_shape, dtype=torch.float32)
             pointers.append(result[1].data_ptr())
         try:
-            replay.run(operands, pointers + shared, launches, stream, tokens)
+            with replay.lock:
+                for place, pointer in zip(places, pointers):  # noqa: B905 (a keyword makes zip slow)
+                    numbers[place] = pointer
+                for launch in launches:
+                    launch(stream, numbers)
         except Exception:  # the call fails again there, and can fall back
             self._layers[key] = None
             return self._run_unplanned(tensors)
@@ -119,11 +122,10 @@ class StepPlan:
         """Lists the work again, in the same memory, after `cu_seqlens_q` has been changed in place."""
         if (layer := self._listing) is None:
             return
-        replay, operands = layer.replay, layer.operands[-len(layer.shared) :]
         try:
-            with devices.current(self._device):
-                launches = replay.launches[: replay.scheduling]
-                replay.run(operands, layer.shared, launches, streams.current(self._gpu), layer.tokens)
+            with devices.current(self._device), layer.replay.lock:
+                for launch in layer.replay.launches[: layer.replay.scheduling]:
+                    launch(streams.current(self._gpu), layer.numbers)
         except Exception:  # each run then fails likewise, and can fall back
             self._layers, self._listing, self._offsets = {}, None, None
         self._version = None if self._offsets is None else self._offsets._version
@@ -151,14 +153,12 @@ class StepPlan:
         own, (q_descale, k_descale, v_descale) = replay.problem, replay.problem.descales or Descales()
         given = own.q, own.k, own.v, own.out and replay.out, own.sinks, k_descale, v_descale, q_descale
         varying = [x for x in (*given, *(own.new or ())[:2], own.qv, not own.out and replay.out, replay.lse) if x]
-        pairs = zip(replay.operands, tensors_of(problem, out, lse), strict=True)
-        shared = {operand: x.data_ptr() for operand, x in pairs if operand not in varying}
-        shared |= zip(replay.scratch, replay.places_in(self._memory), strict=True)
+        places = [replay.operands.index(x) for x in varying]
         q, skipped = problem.q, int(problem.packs_q)
         is_like_q = q.is_contiguous() and (q.shape, q.dtype) == (out.shape, out.dtype)
         new_out = None if problem.out is not None else (None if is_like_q else out.shape[skipped:], out.dtype)
         lse_shape = None if lse is None else lse.shape[skipped:]
-        return _Layer(replay, [*varying, *shared], [*shared.values()], launches, q.shape[1], new_out, lse_shape)
+        return _Layer(replay, replay.numbers(problem, out, lse, self._memory), places, launches, new_out, lse_shape)
 
     def _named(self, tensors: Any) -> dict[str, Any]:
         if self._layouts is not None and not is_compiling():

@@ -78,6 +78,8 @@ class Problem:
     """With it, k and v are words of codes, and there is an `encoding`."""
     qv: Any = None
     """Over a cache, as in FA3: queries of V's width, whose products with v join the scores."""
+    varying: tuple[int, ...] = ()
+    """Set by `plan_cache.lookup`: a step's tokens, or a sliced cache's length and its strides that grow with that."""
 
     @staticmethod
     def of(q: Any, k: Any, v: Any, keywords: dict[str, Any], is_cached: bool = False) -> "Problem":
@@ -150,7 +152,7 @@ class Problem:
 
     @property
     def max_q(self) -> int:
-        return self.q.shape[1] if self.bounds.max_seqlen_q is None else self.bounds.max_seqlen_q
+        return self.q.shape[1] if (known := self.bounds.max_seqlen_q) is None else known
 
     @property
     def is_even(self) -> bool:
@@ -164,7 +166,7 @@ class Problem:
 
     @property
     def max_k(self) -> int:
-        return self.capacity if self.bounds.max_seqlen_k is None else self.bounds.max_seqlen_k
+        return self.capacity if (known := self.bounds.max_seqlen_k) is None else known
 
     @property
     def capacity(self) -> int:
@@ -172,7 +174,8 @@ class Problem:
         if self.bounds.max_len is not None:
             return self.bounds.max_len
         cache = self.cache
-        return self.k.shape[1] * (1 if cache is None or cache.page_table is None else cache.page_table.shape[1])
+        rows = self.k.shape[1]
+        return rows if cache is None or cache.page_table is None else rows * cache.page_table.shape[1]
 
     @property
     def cache_rows(self) -> int:
@@ -278,7 +281,7 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        return self.q.numel() == 0 or self.k.numel() == 0 or self.sequences == 0
+        return not (self.q.numel() and self.k.numel() and (self.packing is None or self.sequences))
 
     def q_slots(self, size: int, per_token: int = 1) -> int:
         """How many pieces of `size` rows cover every sequence's queries: see `sequences`."""

@@ -111,31 +111,65 @@ class Compiled:
         else:
             self.run, self.preamble = launcher, (kernel.function, *settings)
 
+    def opened(self, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> tuple[Any, list[Any], list[Any]]:
+        """A launch as a function and a list of its arguments, of which the fourth is to be a stream.
 
-def _unwrapped(launch: Any) -> Callable[..., None]:
+        For each TMA descriptor it also gives a place in that list, its tensor, and what makes the entry of an address.
+        """
+        run, forms = (self.run.inner, self.run.forms) if isinstance(self.run, _Encoding) else (self.run, {})
+        opened: list[Any] = []
+        given: Any = *grid, 0, *self.preamble, *arguments
+        descriptors = []
+        for place, x in enumerate(given):
+            if place in forms:
+                descriptors.append((len(opened), x.base, functools.partial(_encoded, x, forms[place])))
+                opened += None, *x.shape, *x.strides
+                continue
+            if hasattr(x, "block_shape"):
+                descriptors.append((len(opened), x.base, functools.partial(_moved, x)))
+            opened.append(x)
+        return run, opened, descriptors
+
+
+class _Encoding:
     """Triton 3.6 finds the TMA descriptors by a loop over all arguments, which takes longer than the launch itself."""
+
+    def __init__(self, inner: Any, forms: dict[int, tuple[Any, ...]]) -> None:
+        self.inner, self.forms, self._last_first = inner, forms, sorted(forms.items(), reverse=True)
+
+    def __call__(self, *given: Any) -> None:
+        args = list(given)
+        for place, form in self._last_first:
+            x = args[place]
+            args[place : place + 1] = _encoded(x, form, x.base.data_ptr()), *x.shape, *x.strides
+        self.inner(*args)
+
+
+def _unwrapped(launch: Any) -> Any:
     wrapper = inspect.getclosurevars(launch).nonlocals if inspect.isfunction(launch) else {}
     if not all(wrapper.get("tensordesc_meta", [None])):
         return launch
-    inner, encode, types = wrapper["launcher"], driver.active.utils.fill_tma_descriptor, nvidia.TMA_DTYPE_DEVICE_TO_HOST
-    descriptors = [
-        (nvidia._BASE_ARGS_FORMAT_LEN + index, (x["swizzle"], x["elem_size"], types[x["elem_type"]], x["block_size"]))
+    types, first = nvidia.TMA_DTYPE_DEVICE_TO_HOST, nvidia._BASE_ARGS_FORMAT_LEN
+    forms = {
+        first + index: (x["swizzle"], x["elem_size"], types[x["elem_type"]], x["block_size"])
         for index, x in zip(sorted(wrapper["tensordesc_indices"]), wrapper["tensordesc_meta"], strict=True)
-    ][::-1]
+    }
+    return _Encoding(wrapper["launcher"], forms)
 
-    def run(*given: Any) -> None:
-        args = list(given)
-        for place, form in descriptors:
-            x = args[place]
-            known, pointer = x.__dict__.get("encoded", {}), x.base.data_ptr()
-            if (fields := known.get(pointer)) is None:
-                if len(known) >= _MOST_ADDRESSES:
-                    known.clear()
-                fields = known[pointer] = encode(pointer, *form, x.shape, x.strides, 0), *x.shape, *x.strides
-            args[place : place + 1] = fields
-        inner(*args)
 
-    return run
+def _encoded(descriptor: Any, form: tuple[Any, ...], address: int) -> Any:
+    known = descriptor.__dict__.get("encoded", {})
+    if (encoded := known.get(address)) is None:
+        if len(known) >= _MOST_ADDRESSES:
+            known.clear()
+        encode = driver.active.utils.fill_tma_descriptor
+        encoded = known[address] = encode(address, *form, descriptor.shape, descriptor.strides, 0)
+    return encoded
+
+
+def _moved(descriptor: Any, address: int) -> Any:
+    descriptor.base.pointer = address
+    return descriptor
 
 
 def is_profiled() -> bool:

@@ -13,7 +13,7 @@ from fused_mqa.common.launcher import Recorded
 
 
 class Operand:
-    """Stands for whichever tensor of this layout a launch is repeated on, which sets `pointer`.
+    """Stands for whichever tensor of this layout a launch is repeated on.
 
     It is no tensor, so a PyTorch operation on it, which a repeat would leave out, raises.
     """
@@ -55,11 +55,34 @@ class Operand:
         return new
 
 
-class Tokens:
-    """Stands for a step's number of tokens, which is over 1. It can be handed to a kernel, and not computed with."""
+class Length:
+    """Stands for a size or a stride that changes from call to call. It can be handed to a kernel, not computed with.
+
+    Whether it is over 1, and whatever Triton specialises on, stays as in the `example`.
+    """
+
+    def __init__(self, example: int) -> None:
+        self.example = example
 
     def __gt__(self, other: int) -> bool:
-        return True if other <= 1 else NotImplemented
+        return self.example > 1 if other == 1 else NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Length):
+            raise TypeError("a length cannot be compared")
+        return self is other
+
+    def __bool__(self) -> bool:
+        raise TypeError("a length cannot be tested")
+
+    __hash__ = object.__hash__
+
+
+def resolved(x: Any) -> Any:
+    """Arguments with each `Length` as its example."""
+    if isinstance(x, tuple):
+        return tuple.__new__(type(x), map(resolved, x))
+    return x.example if isinstance(x, Length) else x
 
 
 def _dense(shape: Sequence[int]) -> tuple[int, ...]:

@@ -4,8 +4,8 @@
     launch_key   the tiles that the lengths call for, and layouts    -->  the stages, which know no length
     shape_key    shapes and strides                                  -->  Call: those stages without checks or choice
 
-A `Call` that keeps coming gets a `Replay`. An engine's steps seldom have the same number of tokens, so theirs is no
-part of the `shape_key`. Compiled code is kept by `launcher`, for all that can use it.
+A `Call` that keeps coming gets a `Replay`. A step's tokens and a sliced cache's length change all the time, so they are
+no part of the `shape_key`. Compiled code is kept by `launcher`, for all that can use it.
 """
 
 import numbers
@@ -19,7 +19,9 @@ import torch
 from fused_mqa.call import checks
 from fused_mqa.call.features import Options
 from fused_mqa.call.problem import Problem
+from fused_mqa.call.values import UNBOUNDED
 from fused_mqa.common import compat, devices, streams
+from fused_mqa.common.launcher import kind_of
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.dispatch import tuning
 from fused_mqa.dispatch.plan import Stages
@@ -39,7 +41,7 @@ class Variant:
     def __init__(self, problem: Problem) -> None:
         self.options, self.device, self.guard = problem.options, problem.k.device, Guard()
         self.gpu = self.device.index if self.device.type == "cuda" else None
-        self.calls: OrderedDict[Any, Call | _Steps] = OrderedDict()
+        self.calls: OrderedDict[Any, Call | _Lengths] = OrderedDict()
         self._planner: Planner | None = None
         self._bound: OrderedDict[Any, Any] = OrderedDict()
 
@@ -110,8 +112,8 @@ class Call:
         return out, lse
 
 
-class _Steps:
-    """The steps of one `shape_key`. Their tokens and their longest request choose among a few routes."""
+class _Lengths:
+    """The problems of one `shape_key` that leaves out what is `varying`. Those choose among a few routes."""
 
     def __init__(self, variant: Variant) -> None:
         self._variant = variant
@@ -119,15 +121,16 @@ class _Steps:
         self._by_route: OrderedDict[Any, Call] = OrderedDict()
 
     def call_for(self, problem: Problem) -> Call:
-        tokens = problem.q.shape[1]
-        if call := self._by_lengths.get(lengths := (tokens, problem.bounds)):
+        length, *strides = lengths = problem.varying
+        if call := self._by_lengths.get(known := (lengths, problem.bounds)):
             return call
         try:
-            key = min(tokens, 2), *[choice.launch_key for choice in self._variant.planner(problem).route(problem)]
+            route = self._variant.planner(problem).route(problem)
         except UnsupportedError:  # for the call to raise, unless it is rerouted
             return Call(self._variant)
+        key = min(length, 2), *map(kind_of, strides), *[choice.launch_key for choice in route]
         call = self._by_route.get(key) or _keep(self._by_route, key, Call(self._variant), _MAX_CALLS)
-        return _keep(self._by_lengths, lengths, call, _MAX_CALLS)
+        return _keep(self._by_lengths, known, call, _MAX_CALLS)
 
 
 _variants: OrderedDict[Any, Variant] = OrderedDict()
@@ -150,10 +153,10 @@ def lookup(problem: Problem) -> Call:
     call = variant.calls.get(shape_key)
     if call is None:
         checks.check_sizes(problem)
-        call = _keep(variant.calls, shape_key, (_Steps if problem.is_step else Call)(variant), _MAX_CALLS)
+        call = _keep(variant.calls, shape_key, (_Lengths if problem.varying else Call)(variant), _MAX_CALLS)
     if problem.host_length is not None or problem.out is not None:
         checks.check_call(problem)
-    return call.call_for(problem) if isinstance(call, _Steps) else call
+    return call.call_for(problem) if isinstance(call, _Lengths) else call
 
 
 def clear() -> None:
@@ -170,11 +173,19 @@ def _keys(problem: Problem, options: Options) -> tuple[Any, Any]:
         k_heads, k_dim, k.dtype, k.device, k_start & 15, v_heads, v_dim, v.dtype, v.device, v_start & 15,
         k_start == v_start, problem.format,
     ]  # fmt: skip
-    shape_key = [problem.bounds.max_len if is_step else problem.bounds, k_shape, k.stride(), v_shape, v.stride()]
+    k_strides, v_strides = k.stride(), v.stride()
+    if problem.cache is not None and _is_sliced(problem):
+        problem.varying = k_shape[1], k_strides[0], k_strides[2], v_strides[0], v_strides[2]
+        lengths = k_shape[1] - v_shape[1], k_shape[1] < UNBOUNDED
+        shape_key = [*lengths, k_shape[0], v_shape[0], k_strides[1::2], v_strides[1::2]]
+    else:
+        shape_key = [problem.bounds.max_len if is_step else problem.bounds, k_shape, k_strides, v_shape, v_strides]
     if q is not None:
         _, tokens, heads, dim = shape = q.shape
         static_key += heads, dim, q.dtype, q.device, q.data_ptr() & 15
         shape_key += (q.stride()[1:],) if is_step else (shape, q.stride())
+        if is_step:
+            problem.varying = (tokens,)
     for group in problem.groups:
         if group is None:
             static_key.append(False)
@@ -189,6 +200,13 @@ def _keys(problem: Problem, options: Options) -> tuple[Any, Any]:
             else:
                 shape_key += x.shape, x.stride()
     return tuple(static_key), tuple(shape_key)
+
+
+def _is_sliced(problem: Any) -> bool:
+    """Whether single tokens read all of a cache without pages, which is then cut to a new length each time."""
+    if problem.cache.cache_seqlens is not None or problem.cache.page_table is not None:
+        return False
+    return problem.packing is None and problem.new is None and problem.host_length is None and problem.q.shape[1] == 1
 
 
 def _is_immutable(options: Options) -> bool:

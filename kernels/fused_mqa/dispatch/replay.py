@@ -1,8 +1,10 @@
-"""A plan's launches with all their arguments made, so that a call only puts in its addresses and its tokens."""
+"""A plan's launches with all their arguments made, so that a call only puts in its addresses and its lengths.
+
+Those are a list of numbers: the addresses of `tensors_of` the call, then of the scratch memory, then its `varying`.
+"""
 
 import copy
 import threading
-from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
@@ -11,101 +13,109 @@ from torch import Tensor
 
 from fused_mqa.call.problem import Problem
 from fused_mqa.common.launcher import Recorded
-from fused_mqa.common.recording import Operand, Tokens, recording
+from fused_mqa.common.recording import Length, Operand, recording, resolved
 from fused_mqa.common.stages import Work
 from fused_mqa.dispatch.plan import Stages
 
 _ALIGNMENT = 256  # of each part of the scratch memory, in bytes
 
 
+def tensors_of(problem: Problem, out: Any, lse: Any) -> list[Any]:
+    """All that a call has, in a fixed order."""
+    groups = (problem.q, problem.k, problem.v, out, lse), *problem.groups
+    return [x for group in groups if group is not None for x in group if x is not None]
+
+
 class Repeat:
     """One launch. It is compiled when it first runs."""
 
-    def __init__(self, recorded: Recorded) -> None:
-        self.kernel, self._grid, arguments = recorded
-        self._places = [place - len(arguments) - len(self.kernel.constants) for place in _tokens_in(arguments)]
-        self._arguments = [2 if isinstance(x, Tokens) else x for x in arguments]
-        self._key = self.kernel.key(tuple(self._arguments))
+    def __init__(self, recorded: Recorded, places: dict[Any, int]) -> None:
+        self.kernel, self._recorded, self._places = recorded.kernel, recorded, places
+        self._example = resolved(recorded.arguments)
+        self._key = self.kernel.key(self._example)
         self._run: Any = None
 
-    def __call__(self, stream: int, tokens: int) -> None:
+    def __call__(self, stream: int, numbers: list[int]) -> None:
         if self._run is None:
-            if self._key not in self.kernel.compiled:
-                self.kernel.compile(tuple(self._arguments))
-            code = self.kernel.compiled[self._key]
-            self._run, self._arguments = (
-                code.run,
-                [*self._grid, 0, *code.preamble, *self._arguments, *self.kernel.constants],
-            )
+            self._bind()
         arguments = self._arguments
         arguments[3] = stream
-        for place in self._places:
-            arguments[place] = tokens
+        for holder, index, place in self._numbers:
+            holder[index] = numbers[place]
+        for index, place, encode in self._descriptors:
+            arguments[index] = encode(numbers[place])
         self._run(*arguments)
 
+    def _bind(self) -> None:
+        if self._key not in self.kernel.compiled:
+            self.kernel.compile(self._example)
+        kernel, grid, given = self._recorded
+        run, self._arguments, descriptors = kernel.compiled[self._key].opened(grid, (*given, *kernel.constants))
+        self._descriptors = [(index, self._places[base], encode) for index, base, encode in descriptors]
+        self._numbers: list[tuple[list[Any], int, int]] = []
+        self._find_numbers(self._arguments)
+        self._run = run
 
-def _tokens_in(arguments: tuple[Any, ...]) -> list[int]:
-    return [place for place, x in enumerate(arguments) if isinstance(x, Tokens)]
+    def _find_numbers(self, holder: list[Any]) -> None:
+        """Triton takes an address for a tensor, and a list for a tuple."""
+        for index, x in enumerate(holder):
+            if isinstance(x, Operand | Length):
+                self._numbers.append((holder, index, self._places[x]))
+            elif hasattr(x, "_fields"):
+                holder[index] = list(x)
+                self._find_numbers(holder[index])
 
 
 class Replay:
     """For problems of one `shape_key` and route. Raises TypeError or AttributeError if a stage needs PyTorch."""
 
     def __init__(self, stages: Stages, problem: Problem, out: Any, lse: Any) -> None:
-        self.scratch: list[Operand] = []
-        self._tokens = Tokens() if problem.is_step and problem.q.shape[1] > 1 else None
+        scratch: list[Operand] = []
+        lengths = [Length(value) for value in problem.varying]
+
+        def operand(x: Any, sizes: dict[int, Any], strides: dict[int, Any]) -> Any:
+            if x is None:
+                return None
+            shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
+            own = tuple([strides.get(axis, stride) for axis, stride in enumerate(x.stride())])
+            return Operand(shape, x.dtype, x.device, own, x.data_ptr(), scratch)
+
         self.problem = own = copy.copy(problem)
-        own.set_groups([group and [self._operand(x) for x in group] for group in problem.groups])
-        own.k, own.v = self._operand(problem.k), self._operand(problem.v)
-        own.q, own.qv = self._operand(problem.q, 1), self._operand(problem.qv, 1)
-        self.out, self.lse = self._operand(out, 1), self._operand(lse, 2)
-        self.operands = [*tensors_of(own, self.out, self.lse)]
+        own.set_groups([group and [operand(x, {}, {}) for x in group] for group in problem.groups])
+        tokens, packed = ({1: lengths[0]}, {0: 0}) if problem.is_step else ({}, {})
+        own.q, own.qv, self.out = (operand(x, tokens, packed) for x in (problem.q, problem.qv, out))
+        self.lse = operand(lse, tokens and {2: lengths[0]}, tokens and {0: None, 1: None})
+        if lengths and not problem.is_step:
+            own.k = operand(problem.k, {1: lengths[0]}, {0: lengths[1], 2: lengths[2]})
+            own.v = operand(problem.v, {1: lengths[0]}, {0: lengths[3], 2: lengths[4]})
+        else:
+            own.k, own.v = operand(problem.k, {}, {}), operand(problem.v, {}, {})
+        self.operands = tensors_of(own, self.out, self.lse)
         work, ends = Work(own, self.out, self.lse), []
         with recording() as recorded:
             for stage in stages.stages:
                 stage.run(work)
                 ends.append(len(recorded))
-        self.launches = [Repeat(launch) for launch in recorded]
+        places = {x: place for place, x in enumerate([*self.operands, *scratch, *lengths])}
+        self.launches = [Repeat(launch, places) for launch in recorded]
         self.scheduling = ends[0] if ends and stages.stages[0].kind == "schedule" else 0
         """So many launches come first, and depend on the lengths alone."""
-        sizes = [-(-x.numel() * x.itemsize // _ALIGNMENT) * _ALIGNMENT for x in self.scratch]
+        sizes = [-(-x.numel() * x.itemsize // _ALIGNMENT) * _ALIGNMENT for x in scratch]
         *self._offsets, self.scratch_bytes = 0, *accumulate(sizes)
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
+        """Held while the launches' arguments are in use."""
 
-    def _operand(self, x: Any, token_axis: int | None = None) -> Any:
-        if x is None:
-            return None
-        shape, strides = list(x.shape), x.stride()
-        if self._tokens and token_axis:  # the strides of the axes before it change with the tokens too
-            shape[token_axis], strides = (
-                self._tokens,
-                (*[0 if token_axis == 1 else None] * token_axis, *strides[token_axis:]),
-            )
-        return Operand(shape, x.dtype, x.device, strides, x.data_ptr(), self.scratch)
-
-    def places_in(self, memory: Tensor) -> list[int]:
-        """The addresses of `scratch`."""
-        start = memory.data_ptr()
-        return [start + offset for offset in self._offsets]
+    def numbers(self, problem: Problem, out: Any, lse: Any, memory: Tensor | None) -> list[int]:
+        numbers = [x.data_ptr() for x in tensors_of(problem, out, lse)]
+        start = 0 if memory is None else memory.data_ptr()
+        for offset in self._offsets:
+            numbers.append(start + offset)
+        numbers += problem.varying
+        return numbers
 
     def __call__(self, problem: Problem, out: Any, lse: Any, stream: int) -> None:
-        pointers = [x.data_ptr() for x in tensors_of(problem, out, lse)]
-        if self.scratch:
-            memory = problem.k.new_empty(self.scratch_bytes, dtype=torch.uint8)
-            pointers += self.places_in(memory)
-        self.run(self.operands + self.scratch, pointers, self.launches, stream, self._tokens and problem.q.shape[1])
-
-    def run(
-        self, operands: Iterable[Operand], pointers: list[int], launches: list[Repeat], stream: int, tokens: Any
-    ) -> None:
-        with self._lock:
-            for operand, pointer in zip(operands, pointers):  # noqa: B905 (a keyword makes zip slow)
-                operand.pointer = pointer
-            for launch in launches:
-                launch(stream, tokens)
-
-
-def tensors_of(problem: Problem, out: Any, lse: Any) -> list[Any]:
-    """All that a call has, in a fixed order."""
-    groups = (problem.q, problem.k, problem.v, out, lse), *problem.groups
-    return [x for group in groups if group is not None for x in group if x is not None]
+        memory = problem.k.new_empty(self.scratch_bytes, dtype=torch.uint8) if self.scratch_bytes else None
+        numbers = self.numbers(problem, out, lse, memory)
+        with self.lock:
+            for launch in self.launches:
+                launch(stream, numbers)

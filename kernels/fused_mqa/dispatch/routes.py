@@ -107,10 +107,12 @@ def _suits_tma(problem: Problem) -> bool:
 
 def _is_plain_prefill(problem: Problem, gpu: Limits) -> bool:
     """Chunks of one length over a contiguous cache, which fill the GPU without a list of work."""
+    if problem.packing:
+        return False
     (batch, q_len, heads, _), options = problem.q.shape, problem.options
     if q_len <= MAX_DECODE_TOKENS or options.num_splits > 1 or options.sm_margin > 0 or options.fp8:
         return False
-    if problem.packing or problem.page_size or problem.k.dtype == E4M3 or not _is_readable(problem):
+    if problem.page_size or problem.k.dtype == E4M3 or not _is_readable(problem):
         return False
     few_rows = batch * q_len * heads <= _PREFILL_TILE_ROWS * (gpu.sms // 3)
     return not (few_rows and tiling.visible_keys(problem, q_len) >= _KEYS_WORTH_SPLITTING)
@@ -147,17 +149,18 @@ def _outgrows_decode(problem: Problem, gpu: Limits) -> bool:
 
 
 def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
-    count, by_tma = problem.sequences, hopper and _suits_tma(problem)
+    by_tma = hopper and _suits_tma(problem)
     others = wanted and KernelConfig(pack_gqa=wanted.pack_gqa)
     route: Route = ()
     if problem.max_q >= staging.LEAST_TOKENS and (problem.options.fp8 or (hopper and not by_tma)):
         copied, wanted = prefill.configure(problem, wanted, gpu, hopper, listed=True), others
+        count = problem.sequences
         if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
             return (Copied(copied, count),)
         route = (Copied(copied, staging.most_copies(problem), staging.LEAST_TOKENS),)
     in_place = prefill.configure(in_16_bits(problem), wanted, gpu, by_tma, listed=True, page_size=problem.page_size)
     # The Hopper kernel reads long caches as fast as decode does, and beside the chunks instead of after them.
-    if problem.is_even or not problem.packs_q or (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS):
+    if (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS) or not problem.packs_q or problem.is_even:
         return *route, InPlace(in_place)
     decode = tiling.configure(problem, others, gpu, hopper, max(_MIXED_DECODE_ROWS // problem.group, 1))
     return *route, InPlace(in_place), decode

@@ -38,6 +38,5 @@ def descriptor_fields(like: TensorDescriptor, shape: list[int], strides: list[in
 def descriptor_of(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:
     """Skips Triton's checks, which take as long as a short kernel. The driver makes its own of what is new."""
     descriptor = object.__new__(TensorDescriptor)
-    descriptor.__dict__ = fields.copy()
-    descriptor.base = base
+    descriptor.__dict__ = {**fields, "base": base}
     return descriptor

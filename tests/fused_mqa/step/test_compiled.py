@@ -1,6 +1,7 @@
 """What a step compiles to, read without a GPU."""
 
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -82,24 +83,35 @@ def tensors_of_a_step(batch, tokens, longest, width=1024, dtype=torch.bfloat16):
     return (torch.empty(tokens, 8, 128, dtype=torch.bfloat16), k, v), keywords | {"max_seqlen_q": longest}
 
 
-def addresses(x):
-    if isinstance(x, tuple):
-        return [address for part in x for address in addresses(part)]
-    return [x.data_ptr()] if hasattr(x, "data_ptr") else addresses(x.base) if hasattr(x, "base") else []
+def launched(call, *tensors, **keywords):
+    """What the driver gets, but for the addresses of scratch memory."""
+    offline.addresses.clear()
+    results = call(*tensors, **keywords)
+    given = [*tensors, *keywords.values(), *(results if isinstance(results, tuple) else [results])]
+    names = {x.data_ptr(): f"tensor {index}" for index, x in enumerate(given) if torch.is_tensor(x)}
+    return [
+        [names.get(x, x if abs(x) < 2**36 else "scratch") if type(x) is int else x for x in own]
+        for own in offline.addresses
+    ]
 
 
-def replayed_steps():
-    with as_gpu(), mock.patch.object(Stages, "run", autospec=True, side_effect=Stages.run) as staged:
-        for tokens in (2112, 2113, 2114, 2300, 2112):
-            qkv, keywords = tensors_of_a_step(65, tokens, 2048)
-            fused_mqa_kernel(*qkv, **keywords, causal=True)
-    assert staged.call_count == 3
+def replayed_and_staged():
+    def sliced(length):
+        k, v = torch.empty(2, 2, 2, length, 128, dtype=torch.bfloat16).transpose(2, 3)
+        return (torch.empty(2, 1, 8, 128, dtype=torch.bfloat16), k, v), {}
+
+    for make in (lambda n: tensors_of_a_step(65, n, 2048), lambda n: tensors_of_a_step(65, n // 64, 1), sliced):
+        with as_gpu(), mock.patch.object(Stages, "run", autospec=True, side_effect=Stages.run) as staged:
+            for length in (5000, 5001, 5002, 5003, 5100):
+                qkv, keywords = make(length)
+                replayed = launched(fused_mqa_kernel, *qkv, **keywords, causal=True, return_softmax_lse=True)
+            assert staged.call_count == 3
+            plan_cache.clear()
+            assert replayed == launched(fused_mqa_kernel, *qkv, **keywords, causal=True, return_softmax_lse=True)
 
 
-def test_a_step_of_new_lengths_is_replayed_with_its_own_number_of_tokens():
-    kernels = in_compiler(replayed_steps)
-    numbers = [[x for x in kernel.arguments if isinstance(x, str)] for kernel in kernels]
-    assert numbers[-3:] == numbers[:3] and all("2300" in own for own in numbers[-6:-3])
+def test_a_replay_hands_the_driver_what_the_stages_would_at_a_new_length():
+    assert in_compiler(replayed_and_staged)
 
 
 def planned_layers():
@@ -108,15 +120,12 @@ def planned_layers():
         plan = plan_step(*qkv, **keywords, causal=True)
         for sinks in (None, torch.zeros(8), None):
             qkv, _ = tensors_of_a_step(65, 2112, 2048)
-            seen = []
-            with mock.patch.object(offline, "_without_addresses", lambda x, seen=seen: seen.extend(addresses(x))):
-                out = plan.run(*qkv, sinks=sinks)
-            wanted = [*qkv, out, *keywords.values(), sinks]
-            assert {x.data_ptr() for x in wanted if torch.is_tensor(x)} <= set(seen)
+            planned = launched(lambda *qkv, sinks, **_: plan.run(*qkv, sinks=sinks), *qkv, **keywords, sinks=sinks)
+            assert planned == launched(partial(fused_mqa_kernel, causal=True), *qkv, **keywords, sinks=sinks)[1:]
 
 
 def test_a_plan_lists_its_work_once_and_each_layer_brings_its_own_addresses():
-    assert [kernel.name for kernel in in_compiler(planned_layers)] == LISTED[:1] + LISTED[1:] * 3
+    assert [kernel.name for kernel in in_compiler(planned_layers)] == LISTED[:1] + (LISTED[1:] + LISTED) * 3
 
 
 def steps_after_warm_up(dtype, width):
@@ -129,9 +138,9 @@ def steps_after_warm_up(dtype, width):
         return dict.fromkeys(["k_descale", "v_descale"] * (dtype == E4M3), torch.ones(()).expand(batch, 2))
 
     with as_gpu(), mock.patch.object(Kernel, "compile", lambda self, x: warmed.add((self, self.key(x)))):
-        assert warm_up(k, v, heads=8, max_batch=48, max_tokens=2048, **options, **scales(1)) == len(warmed)
+        assert warm_up(k, v, heads=8, max_batch=20, max_tokens=2048, **options, **scales(1)) == len(warmed)
         for _ in range(300):
-            batch, longest = draw.randint(1, 48), int(2 ** draw.uniform(0, 10.9))
+            batch, longest = draw.randint(1, 20), int(2 ** draw.uniform(0, 10.9))
             tokens = min(draw.randint(longest + batch - 1, batch * longest), 2048)
             qkv, keywords = tensors_of_a_step(batch, tokens, longest, width or draw.randint(1, 512), dtype)
             plan_cache.clear()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fused_mqa.call.features import Mask
+from fused_mqa.call.features import Mask, summary
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
 from fused_mqa.call.values import named
@@ -123,22 +123,24 @@ def _rotates_q(problem: Problem) -> bool:
 
 def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed: bool, page_size: int) -> Tiles:
     """Fills in what `wanted` leaves open. With `listed`, a `worklist` orders the tiles, and may split their keys."""
-    q, options, group = problem.q, problem.options, problem.group
-    entries, rows, heads, head_dim = q.shape
+    q, options, max_q, max_k = problem.q, problem.options, problem.max_q, problem.max_k
+    (entries, rows, heads, head_dim), kv_heads, known = q.shape, problem.kv_heads, summary(options)
+    group = heads // kv_heads
     # Small tiles reach SMs that would idle, and even out one short round. Over long keys they only lose the overlap.
-    is_small = entries * rows * heads <= (2 if problem.max_k <= _SHORT_KEYS else 1) * ROWS * gpu.sms
+    is_small = entries * rows * heads <= (2 if max_k <= _SHORT_KEYS else 1) * ROWS * gpu.sms
     rereads = streams = False
     if listed:  # where splits reach the SMs
-        tokens, is_small = problem.max_q, is_small and problem.max_k <= _SHORT_KEYS
-        tiles = problem.sequences * problem.kv_heads * cdiv(tokens * group, 2 * ROWS)
-        is_brief = tokens <= _DRAFT_TOKENS and tiles * problem.max_k <= _SHORT_KEYS * gpu.sms
+        tokens, is_small = max_q, is_small and max_k <= _SHORT_KEYS
+        is_brief = tokens <= _DRAFT_TOKENS and (
+            problem.sequences * kv_heads * cdiv(tokens * group, 2 * ROWS) * max_k <= _SHORT_KEYS * gpu.sms
+        )
         streams, rereads = tokens * group <= ROWS, tokens * group > 2 * ROWS and tokens <= _SHORT_CHUNK_TOKENS
         is_small = is_small or is_brief or streams or tokens == 1
     qk8 = options.fp8 or options.qk_int8
     numbers = q.dtype != torch.float16, qk8, options.fp8, qk8 and _rotates_q(problem)
-    mask = problem.has_left_edge, problem.mask
-    may_be_short = problem.max_q < 2 * ROWS or (listed and not problem.is_even)
-    is_short, is_narrow = may_be_short and group & (group - 1) > 0, listed and 0 <= options.window_size[0] < 2 * ROWS
+    mask = options.window_size[0] >= 0 or known.has_mask, known.mask
+    is_short = group & (group - 1) > 0 and (max_q < 2 * ROWS or (listed and not problem.is_even))
+    is_narrow = listed and 0 <= options.window_size[0] < 2 * ROWS
     sizes = is_narrow or (rereads and head_dim > 64 and not is_small), is_small, is_short, streams
     shape = named(PrefillShape, (head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, *sizes))
     return _configure(shape, wanted, gpu.shared_bytes)
