@@ -19,7 +19,7 @@ def details(problem: Problem, hopper: bool) -> tuple[tuple[str, str], ...]:
 
 def _recomputes(problem: Problem, hopper: bool) -> bool:
     """Whether dQ takes a kernel of its own. The widest heads leave Hopper's no room to order its additions."""
-    return not hopper or (problem.options.deterministic and problem.tile_dim > 128)
+    return problem.options.deterministic and problem.tile_dim > 128 if hopper else not portable.adds_d_q(problem)
 
 
 def run(hopper: bool, problem: Problem) -> Gradients:
@@ -44,9 +44,9 @@ def _launch(problem: Problem, hopper: bool) -> Gradients:
         launch(problem, d_out, stats, None if recomputes else d_q, d_k, d_v)
     else:  # a program takes one query head, so that one KV head fills the GPU
         d_k, d_v = (problem.new_like(x, problem.heads) for x in kv)
-        portable.launch(problem, d_out, stats, (d_k, d_v), hopper=False)
+        portable.key_gradients(problem, d_out, stats, None if recomputes else d_q, d_k, d_v)
         if problem.group > 1:
             d_k, d_v = (x.unflatten(2, (-1, problem.group)).sum(3) for x in (d_k, d_v))
     if recomputes:
-        portable.launch(problem, d_out, stats, (d_q,), hopper=hopper)
+        portable.query_gradients(problem, d_out, stats, d_q, hopper)
     return d_q, d_k, d_v

@@ -1,10 +1,14 @@
-"""Gradients in plain Triton. One kernel owns blocks of keys and another tiles of queries, so neither needs atomics."""
+"""Gradients in plain Triton. One kernel owns blocks of keys; dQ comes from its atomics, or from a second kernel."""
 
-import torch
+from collections.abc import Mapping
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fused_mqa.backward.preprocess import TILE, first_tile, shared_arguments
+from fused_mqa.backward.unpack import Layout, unpack
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices, rows, sequences
 from fused_mqa.common.launcher import kernel
@@ -24,13 +28,25 @@ from fused_mqa.common.tensors import View, row_starts, strided
 from fused_mqa.config import padded_dim
 
 _SIZES = [*rows.SIZES, "group", "left", "right", "slots"]
-# The rows that a program owns, the rows of each step, the warps and the stages: for each width, with the shared memory
-# of an H100, of an A100 and of the others, which have 99 KiB. Larger tiles would spill.
-_TILES = {
-    64: ((128, 64, 4, 3), (128, 32, 4, 3), (128, 16, 4, 3)),
-    128: ((128, 64, 8, 3), (128, 32, 8, 3), (128, 16, 8, 3)),
-    256: ((64, 32, 8, 3), (64, 64, 8, 2), (32, 32, 4, 3)),
-    512: ((16, 32, 8, 2), (16, 32, 8, 2), (16, 32, 8, 2)),
+# For each width, the tiles of the key kernel and of the query kernel: the rows that a program owns, the rows of each
+# step, the warps and the stages. Larger ones would spill, or not fit the shared memory that each table is named for.
+_H100 = {
+    64: ((128, 64, 4, 3), (128, 64, 4, 3)),
+    128: ((128, 64, 8, 3), (128, 64, 8, 3)),
+    256: ((64, 32, 8, 3), (128, 32, 8, 3)),
+    512: ((16, 32, 8, 2), (16, 32, 8, 2)),
+}
+_A100 = {
+    64: ((128, 32, 4, 2), (128, 32, 4, 3)),
+    128: ((128, 32, 8, 3), (128, 64, 8, 3)),
+    256: ((64, 64, 8, 2), (32, 64, 4, 2)),
+    512: _H100[512],
+}
+_99_KIB = {
+    64: ((128, 16, 4, 3), (128, 32, 4, 3)),
+    128: ((128, 16, 8, 3), (128, 16, 4, 3)),
+    256: ((32, 32, 4, 3), (32, 32, 4, 3)),
+    512: _H100[512],
 }
 
 
@@ -71,11 +87,11 @@ def _weights(
 
 @triton.jit(do_not_specialize=_SIZES)
 def key_gradients_kernel(
-    q: View, k: View, v: View, d_out: View, stats: tl.tensor, d_k: View, d_v: View, tables: Tables,
-    scores: Scores, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
+    q: View, k: View, v: View, d_out: View, stats: tl.tensor, d_k: View, d_v: View, q_sums: tl.tensor,
+    tables: Tables, scores: Scores, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
     step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, out_dim: tl.constexpr,
-    hopper: tl.constexpr, window: tl.constexpr, mask: tl.constexpr,
+    window: tl.constexpr, mask: tl.constexpr, hopper: tl.constexpr, layout: tl.constexpr,
 ) -> None:  # fmt: skip
     """What one query head adds to the gradients of `owned` keys. `d_k` and `d_v` have a head for each of q's."""
     batch, blocks = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
@@ -104,6 +120,12 @@ def key_gradients_kernel(
         v_sum = dot(narrow(weights, q_tile.dtype), d_out_tile, v_sum)
         d_scores = narrow(slopes * (dot(v_block, tl.trans(d_out_tile)) - mean), q_tile.dtype)
         k_sum = dot(d_scores, q_tile, k_sum)
+        if q_sums is not None:
+            # The warps share out the columns of dQ. Where they share out the other products' rows, it is transposed.
+            d_q = tl.trans(dot(tl.trans(k_block), d_scores)) if owned >= dim else dot(tl.trans(d_scores), k_block)
+            # Given no wider alignment, Triton has neighbouring threads add to neighbouring sums.
+            sums = tl.multiple_of(q_sums + (tile * TILE + token) * dim + tl.arange(0, step * dim), 4)
+            tl.atomic_add(sums, d_q.reshape(layout.shape).permute(layout.order).reshape(step * dim), sem="relaxed")
     _store(d_k, keys, key, head, k_sum * gain, head_dim)
     _store(d_v, keys, key, head, v_sum, v_dim)
 
@@ -114,7 +136,7 @@ def query_gradients_kernel(
     scores: Scores, gain: tl.tensor, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor,
     heads: tl.tensor, group: tl.tensor, left: tl.tensor, right: tl.tensor, slots: tl.tensor, owned: tl.constexpr,
     step: tl.constexpr, head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, out_dim: tl.constexpr,
-    hopper: tl.constexpr, window: tl.constexpr, mask: tl.constexpr,
+    window: tl.constexpr, mask: tl.constexpr, hopper: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, tiles = Batch(tables, count, q_rows, k_rows), tl.num_programs(0) // heads
     head = tl.program_id(0) // tiles
@@ -144,27 +166,47 @@ def query_gradients_kernel(
     _store(d_q, queries, token, head, q_sum * gain, head_dim)
 
 
-def launch(
-    problem: Problem, d_out: torch.Tensor, stats: torch.Tensor, targets: tuple[torch.Tensor, ...], hopper: bool
+def adds_d_q(problem: Problem) -> bool:
+    """Whether the key kernel also makes dQ, which saves two of seven products. Only an A100's tiles gain by it."""
+    return _tiles(problem) is _A100 and problem.tile_dim <= 256 and not problem.options.deterministic
+
+
+def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor, d_q: Tensor | None, d_k: Tensor, d_v: Tensor) -> None:
+    """With `d_q` where `adds_d_q` says so."""
+    tiles = owned, step, warps, _ = _tiles(problem)[problem.tile_dim][0]
+    dim = problem.tile_dim
+
+    def layout(rows: int) -> Layout:
+        """That of the registers of `mma.sync`, which spares dQ a way through shared memory."""
+        if owned >= dim:
+            return Layout((rows // 8, 4, 2, dim // 16, 2, 8), (0, 4, 2, 3, 5, 1))
+        return Layout((rows // 16, 2, 8, dim // 8 // warps, warps, 4, 2), (0, 1, 3, 6, 4, 2, 5))
+
+    sums = None if d_q is None else stats.new_zeros(*stats.shape[:2], TILE.value * dim)
+    arguments = stats, strided(d_k), strided(d_v), sums
+    _launch(key_gradients_kernel, problem, tiles, problem.k_slots(owned), d_out, arguments, False, layout(step))
+    if d_q is not None and sums is not None:
+        unpack(problem, sums, layout(TILE.value), d_q)
+
+
+def query_gradients(problem: Problem, d_out: Tensor, stats: Tensor, d_q: Tensor, hopper: bool) -> None:
+    """With `hopper`, logits are rounded as in that path's forward pass."""
+    tiles = _tiles(problem)[problem.tile_dim][1]
+    _launch(query_gradients_kernel, problem, tiles, problem.q_slots(tiles[0]), d_out, (stats, strided(d_q)), hopper)
+
+
+def _launch(
+    function: Any, problem: Problem, tiles: tuple[int, ...], slots: int, d_out: Tensor, arguments: Any, *constants: Any
 ) -> None:
-    """`targets` is (d_q,) or (d_k, d_v). With `hopper`, logits are rounded as in that path's forward pass."""
-    of_queries = len(targets) == 1
-    owned, step, warps, stages = _tiles(problem, of_queries)
-    kernel(
-        query_gradients_kernel if of_queries else key_gradients_kernel,
-        *(owned, step, problem.head_dim, problem.v_dim, problem.tile_dim, padded_dim(problem.v_dim)),
-        *(hopper, problem.has_left_edge, problem.mask),
-        num_warps=warps,
-        num_stages=stages,
-    )[((problem.q_slots(owned) if of_queries else problem.k_slots(owned)) * problem.heads,)](
-        *map(strided, (problem.q, problem.k, problem.v, d_out)),
-        stats,
-        *map(strided, targets),
-        *shared_arguments(problem),
+    owned, step, warps, stages = tiles
+    widths = problem.head_dim, problem.v_dim, problem.tile_dim, padded_dim(problem.v_dim)
+    constants = owned, step, *widths, problem.has_left_edge, problem.mask, *constants
+    kernel(function, *constants, num_warps=warps, num_stages=stages)[(slots * problem.heads,)](
+        *map(strided, (problem.q, problem.k, problem.v, d_out)), *arguments, *shared_arguments(problem)
     )
 
 
-def _tiles(problem: Problem, of_queries: bool) -> tuple[int, int, int, int]:
+def _tiles(problem: Problem) -> Mapping[int, tuple[tuple[int, int, int, int], ...]]:
     kib = devices.limits(problem.q.device).shared_bytes >> 10
     is_plain = not (problem.has_left_edge or problem.options.softcap)  # each takes registers
-    return _TILES[problem.tile_dim][0 if kib >= 227 else 1 if kib >= 163 and is_plain else 2]
+    return _H100 if kib >= 227 else _A100 if kib >= 163 and is_plain else _99_KIB

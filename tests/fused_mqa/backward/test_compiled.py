@@ -1,5 +1,7 @@
 """What the backward kernels compile to, read without a GPU."""
 
+import re
+
 import pytest
 import torch
 
@@ -49,12 +51,22 @@ FEATURES = {"softcap": 30.0, "window_size": (300, 0)}
 
 @pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(
-    ("gpu", "options"), [("A100", {}), ("A100", FEATURES), ("A10", FEATURES), ("L4", {}), ("RTX5090", {})], ids=str
+    ("gpu", "options"),
+    [
+        ("A100", {}),
+        ("A100", {"deterministic": True}),
+        ("A100", FEATURES),
+        ("A10", FEATURES),
+        ("L4", {}),
+        ("RTX5090", {}),
+    ],
+    ids=str,
 )
 def test_the_portable_kernels_fit_other_gpus_and_do_not_spill(gpu, options, dim):
-    _, *kernels = compiled_for(gpu, launch, {"dim": dim, **options}, "portable")
-    assert len(kernels) == 2
+    kernels = compiled_for(gpu, launch, {"dim": dim, **options}, "portable")
     assert_fit(gpu, kernels)
+    adds = any(re.search(r"\b(RED|ATOM)", line) for _, line in kernels[1].sass)
+    assert adds == (gpu == "A100" and not options and dim <= 256) == ("unpack" in kernels[2].name)
 
 
 @pytest.mark.parametrize("dim", [128, 256, 512])

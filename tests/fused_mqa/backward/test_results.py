@@ -105,10 +105,22 @@ def test_heads_wider_than_256_match_float64(v_dim, device):
     run_and_check(Case(20, 50, heads=2, dim=512, v_dim=v_dim), device, None)
 
 
-@pytest.mark.parametrize("name", ["chunks of 50, both sides", "head_dim 192, every feature"])
-def test_the_tiles_for_99_kib_match_float64(name, device, fresh_plans):
-    with as_gpu("portable", GPUS["L4"]):
-        run_and_check(CASES[name], device, None)
+@pytest.mark.parametrize(
+    ("gpu", "deterministic", "name"),
+    [
+        *(
+            ("A100", False, name)
+            for name in ("head_dim 64", "head_dim 72", "head_dim 192, V of 128", "packed, unequal")
+        ),
+        ("A100", False, "low scores, a short last block"),
+        ("A100", True, "head_dim 192, V of 128"),
+        ("L4", False, "chunks of 50, both sides"),
+        ("L4", False, "head_dim 192, every feature"),
+    ],
+)
+def test_other_gpus_tiles_match_float64(gpu, deterministic, name, device, fresh_plans):
+    with as_gpu("portable", GPUS[gpu]):
+        run_and_check(CASES[name], device, None, deterministic)
 
 
 @pytest.mark.parametrize("name", ["causal", "5 queries, 2 keys", "softcap", "two-sided window", "packed, unequal"])

@@ -10,13 +10,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fused_mqa.backward.hopper.jobs import KEYS
 from fused_mqa.backward.hopper.kernel import REGISTERS, BackwardSpec, backward_kernel
-from fused_mqa.backward.hopper.sums import unpack_kernel
+from fused_mqa.backward.hopper.sums import layout
 from fused_mqa.backward.preprocess import TILE, shared_arguments
+from fused_mqa.backward.unpack import unpack
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices
 from fused_mqa.common.launcher import Kernel, kernel
-from fused_mqa.common.sequences import tables_of
-from fused_mqa.common.tensors import strided
 from fused_mqa.sm90 import boxes
 
 _L2_SHARE = 0.65
@@ -53,19 +52,10 @@ def launch(problem: Problem, d_out: Tensor, stats: Tensor, d_q: Tensor | None, d
         *shared_arguments(problem),
         *(k_slots, _section(problem), per_sum),
     )
-
-    def unpack(sums: Tensor, written: Tensor | None, gradient: Tensor, gain: float, shares: int) -> None:
-        of_queries = gradient is d_q
-        slots, slot_rows = (q_slots, TILE.value) if of_queries else (k_slots, keys)
-        _, _, own_heads, width = gradient.shape
-        kernel(unpack_kernel, of_queries, slot_rows, width, dim)[(slots * slot_rows // TILE.value * own_heads,)](
-            sums, written, strided(gradient), gain, tables_of(problem), *problem.sizes, own_heads, shares
-        )
-
     if d_q is not None and q_sums is not None:
-        unpack(q_sums, turns, d_q, options.softmax_scale, 1)
+        unpack(problem, q_sums, layout(dim), d_q, written=turns)
     for sums, gradient in zip(kv_sums, (d_k, d_v), strict=True):
-        unpack(sums, None, gradient, 1.0, problem.group // per_sum)
+        unpack(problem, sums, layout(dim), gradient, keys, problem.group // per_sum)
 
 
 def _section(problem: Problem) -> int:

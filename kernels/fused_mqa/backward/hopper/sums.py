@@ -1,18 +1,19 @@
-"""The sums of a gradient, in tiles of 64 rows, and the kernel that makes the gradient of them.
+"""The sums of a gradient, in tiles of 64 rows.
 
 A tile lies in the order of the threads' registers, so that a warp adds 512 bytes in a row. Tiles are [head, slot].
 """
 
-import triton
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fused_mqa.backward.preprocess import TILE
-from fused_mqa.common import rows
-from fused_mqa.common.sequences import Batch, Tables
-from fused_mqa.common.tensors import View, row_starts
+from fused_mqa.backward.unpack import Layout
 from fused_mqa.sm90 import ptx
+
+
+def layout(dim: int) -> Layout:
+    """Rows are [warp, 8 rows, row], and columns [8 columns, pair of columns, column]."""
+    return Layout((4, 2, 8, dim // 8, 4, 2), (3, 0, 2, 4, 1, 5))
 
 
 @gluon.jit
@@ -32,25 +33,3 @@ def deliver(sums: gl.tensor, tile: gl.tensor, x: gl.tensor) -> None:
         ptx.add_quads(pointers, x)
     else:
         ptx.store_quads(pointers, x)
-
-
-@triton.jit(do_not_specialize=[*rows.SIZES, "shares"])
-def unpack_kernel(
-    sums: tl.tensor, written: tl.tensor, gradient: View, gain: tl.tensor, tables: Tables, count: tl.tensor,
-    q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, shares: tl.tensor, of_queries: tl.constexpr,
-    slot_rows: tl.constexpr, width: tl.constexpr, dim: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each of the gradient's heads has so many `shares` among the sums'. A tile that is not `written` counts as 0."""
-    tile, head, tiles = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.num_programs(0) // heads
-    per_slot: tl.constexpr = slot_rows // TILE
-    _, span, first, _ = rows.piece(Batch(tables, count, q_rows, k_rows), tile // per_slot, slot_rows, of_queries)
-    x = tl.zeros([TILE * dim], tl.float32)
-    for share in range(head * shares, (head + 1) * shares):
-        at = (share * tiles + tile).to(tl.int64)
-        exists = True if written is None else tl.load(written + at) != 0
-        x += tl.load(sums + at * (TILE * dim) + tl.arange(0, TILE * dim), exists, other=0.0)
-    x = (x * gain).to(gradient.data.dtype.element_ty)
-    # A tile is [8 columns, warp, row, pair of columns, 8 rows, column].
-    x = x.reshape(dim // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(TILE, dim)
-    token, column = first + tile % per_slot * TILE + tl.arange(0, TILE), tl.arange(0, dim)[None, :]
-    tl.store(row_starts(gradient, span, token, head) + column, x, (token < span.length)[:, None] & (column < width))
