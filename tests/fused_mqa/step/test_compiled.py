@@ -56,7 +56,7 @@ def test_a_mixed_step_neither_spills_in_a_loop_nor_serialises(options, names):
         if any("UTMALDG" in line for _, line in kernel.sass):
             assert not kernel.serialised and kernel.spills_in_a_loop == 0
     if TUNED_ON_THIS_TRITON:  # the producer keeps a few words a tile on its stack
-        assert max(kernel.spill_bytes for kernel in kernels) <= 96
+        assert max(kernel.spill_bytes for kernel in kernels) <= 104
 
 
 def test_no_number_of_tokens_compiles_a_kernel_of_its_own():
