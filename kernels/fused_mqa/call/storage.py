@@ -84,14 +84,14 @@ class Encoding(NamedTuple):
 
 @dataclass(frozen=True)
 class Code:
-    """How a row is rounded to `2**bits` levels, a step apart and symmetric about 0: see `formats.integer.words`."""
+    """How a row is rounded to `2**bits` levels, a scale apart and symmetric about 0: see `formats.integer.words`."""
 
     bits: int
     unpack: tuple[str, ...]
     """For each code of a word, PTX that makes two words, `$1`, into two float16 subnormals, `$0`."""
     gains: tuple[float, ...]
     """How many times as large as the code those subnormals' bits are."""
-    widest_step: float | None = None
+    greatest_scale: float | None = None
     """Over the row's RMS. Without it nothing is clipped."""
 
     @property
@@ -127,8 +127,10 @@ def is_aligned(x: Tensor) -> bool:
     vector = 16 // x.itemsize
     if x.is_contiguous() and x.size(3) % vector == 0:
         return x.data_ptr() % 16 == 0
-    steps = [step for step, size in zip(x.stride()[:3], x.shape, strict=False) if size > 1]
-    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % vector == 0 for step in steps)
+    strides = [stride for stride, size in zip(x.stride()[:3], x.shape, strict=False) if size > 1]
+    return (
+        x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(stride > 0 and stride % vector == 0 for stride in strides)
+    )
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ import triton.language as tl
 from fused_mqa.common import sequences
 from fused_mqa.common.primitives import narrow
 from fused_mqa.common.tensors import View, row_offsets
-from fused_mqa.decode import scheduler
-from fused_mqa.decode.arguments import Lengths, Sizes
 from fused_mqa.sm90 import pdl
+from fused_mqa.split.arguments import Lengths, Sizes
+from fused_mqa.split.extents import wanted_extent
 
 SEQUENCES = tl.constexpr(128)  # in one program
 _VALUES = tl.constexpr(512)  # that are written at a time
@@ -28,7 +28,7 @@ def advance_kernel(
     b = tl.program_id(0) * SEQUENCES + tl.arange(0, SEQUENCES)
     live = b < batch
     sizes = Sizes(batch, 0, 0, capacity, cached, new, 0, 0, 0)
-    before, wanted, fits = scheduler.wanted_extent(lengths, sizes, tl.minimum(b, batch - 1))
+    before, wanted, fits = wanted_extent(lengths, sizes, tl.minimum(b, batch - 1))
     is_lost = live & ~fits
     if overflowed is not None:
         is_lost |= tl.load(overflowed + b, live, other=False)

@@ -16,10 +16,12 @@ from fused_mqa.common.tensors import (
     row_offsets,
     token_offsets,
 )
-from fused_mqa.decode import first_tokens, new_rows, scheduler
-from fused_mqa.decode.arguments import Centres, Lengths, Rotations, Sizes
+from fused_mqa.decode import first_tokens, new_rows
+from fused_mqa.decode.arguments import Centres, Rotations
 from fused_mqa.formats import centre
 from fused_mqa.sm90 import pdl
+from fused_mqa.split.arguments import Lengths, Sizes
+from fused_mqa.split.extents import cache_extent
 
 BLOCK_ROWS = tl.constexpr(16)
 
@@ -37,7 +39,7 @@ def append_kernel(
     kv_blocks = tl.cdiv(new * spec.kv_heads, BLOCK_ROWS)
     blocks = kv_blocks + (0 if q is None else tl.cdiv(q_len * spec.heads, BLOCK_ROWS))
     b, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    start, count = scheduler.cache_extent(lengths, sizes, b)
+    start, count = cache_extent(lengths, sizes, b)
     origin = start
     if rotations.origins is not None:
         origin = tl.load(rotations.origins + b)

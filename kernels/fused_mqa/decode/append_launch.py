@@ -31,7 +31,7 @@ def append_stages(problem: Problem, hopper: bool, arguments: CacheArguments, for
 
 
 def needs_spoiling(problem: Problem) -> bool:
-    """Whether tokens may be lost in a call that has no lengths to advance. See `scheduler.spoilt`."""
+    """Whether tokens may be lost in a call that has no lengths to advance. See `results.finish`."""
     return problem.q is not None and problem.new is not None and problem.new.overflowed is None
 
 

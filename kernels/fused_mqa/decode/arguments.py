@@ -7,61 +7,28 @@ multiples of 16. Nothing that grows with a sequence is among those: it travels i
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import triton.language as tl
-
-from fused_mqa.call.features import Mask
 from fused_mqa.call.storage import CacheFormat, Code
-
-# The running maximum before any key is seen. It is finite, so that a masked score minus it is -inf and not NaN.
-NO_SCORE = tl.constexpr(-3e38)
+from fused_mqa.split.arguments import AttendSpec
 
 
 @dataclass(frozen=True)
-class DecodeSpec:
+class DecodeSpec(AttendSpec):
     """The compile-time constants of the attention kernel."""
 
-    hopper: bool
-    heads: int
     kv_heads: int
     head_dim: int
-    v_dim: int
     pack: int  # query heads whose rows share a tile
-    block_q: int
-    block_k: int
     block_d: int
     multi_m_block: bool  # whether those rows need more than one tile
     row_mask: bool  # whether the query tokens see different keys
     starts_late: bool  # whether a window or padding can hide the cache's first tokens
     pairs: bool  # whether FP8 keys and values are loaded two at a time
-    split: bool  # whether a sequence's keys may be shared among workers
-    batch_block: int  # the persistent schedule holds this many lengths in registers; 0 for the fixed schedule
-    mask: Mask
-    skip_long_queries: bool  # whether a sequence of more than `Sizes.q_len` queries is another kernel's
     follows: str  # the kernel just before, if it is the call's own `append` or `prefill`
     format: CacheFormat | None
     gain: float  # of the rotation that is taken off the output
     sums_late: bool  # summing along the keys may cross warps; under 16 bits that waits until the loop is over
     stages: int  # the tiles in shared memory
     hadamard_q: bool  # whether q has yet to get the keys' rotation
-    spoils: bool  # whether to give NaN to a sequence whose new tokens did not fit
-
-
-@dataclass(frozen=True)
-class CombineSpec:
-    """The compile-time constants of the combine kernel."""
-
-    hopper: bool
-    heads: int
-    v_dim: int
-    block_k: int
-    batch_block: int
-    mask: Mask
-    skip_long_queries: bool
-    rows: int  # a program merges `dims` values of each of `rows` rows, `parts` partial results at a time
-    parts: int
-    dims: int
-    # Whether the next kernel may start at once. If that is another step, its programs would crowd any SM with room.
-    releases_early: bool
 
 
 @dataclass(frozen=True)
@@ -90,17 +57,6 @@ class Centres(NamedTuple):
     by_block: Any
     first_keys: Any
     homes: Any
-
-
-class Lengths(NamedTuple):
-    """Per-sequence int32 tensors. Where one is None, its counterpart in `Sizes` holds for the whole batch."""
-
-    cached: Any
-    new: Any
-    leftpad: Any
-    room: Any
-    cu_q: Any  # these two are those of `storage.Packing`
-    used_q: Any
 
 
 class Factors(NamedTuple):
@@ -134,23 +90,3 @@ class Rotations(NamedTuple):
     origins: Any  # each sequence's first new position, where that is not its length
     hadamard: Any
     gain: Any
-
-
-class Sizes(NamedTuple):
-    """Run-time integers. Kernels take them one by one, since Triton specialises on any integer inside a tuple."""
-
-    batch: Any
-    q_len: Any  # the queries of a sequence that are taken at once
-    q_rows: Any  # of a batch entry of q
-    capacity: Any
-    cached: Any
-    new: Any
-    left: Any
-    right: Any
-    workers: Any  # in all under the persistent schedule, per sequence under the fixed one
-
-
-class Destinations(NamedTuple):
-    out: Any  # [entry, row, heads, v_dim]
-    lse: Any  # [entry, heads, row], or None
-    partials: Any  # float32 [q_len * heads, slots, v_dim] and after it [q_len * heads, slots], or None

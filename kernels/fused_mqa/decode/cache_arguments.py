@@ -12,7 +12,7 @@ from fused_mqa.call.values import UNBOUNDED
 from fused_mqa.common.sequences import opaque
 from fused_mqa.common.stages import Work
 from fused_mqa.common.tensors import NO_PAGES, Cache, View, descale
-from fused_mqa.decode.arguments import Lengths, Sizes
+from fused_mqa.split.arguments import Lengths, Sizes
 
 _NO_DESCALES, _NO_PACKING = (None, None, None), Packing()
 # Makes a named tuple from all of its fields, in a third of the time that its class takes.

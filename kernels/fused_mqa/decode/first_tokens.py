@@ -5,12 +5,14 @@ import triton.language as tl
 
 from fused_mqa.common.primitives import narrow
 from fused_mqa.common.tensors import Cache, View, cache_row, find_blocks, is_writable, row_offsets, token_offsets
-from fused_mqa.decode import new_rows, scheduler
-from fused_mqa.decode.arguments import Centres, Lengths, Rotations, Sizes
+from fused_mqa.decode import new_rows
+from fused_mqa.decode.arguments import Centres, Rotations
 from fused_mqa.formats import centre
 from fused_mqa.formats.centre import SAMPLE
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import pdl
+from fused_mqa.split.arguments import Lengths, Sizes
+from fused_mqa.split.extents import cache_extent
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -24,7 +26,7 @@ def centre_kernel(
     pdl.await_previous_kernel(spec.hopper)
     pdl.release_next_kernel(spec.hopper)
     b, head = tl.program_id(0) // spec.kv_heads, tl.program_id(0) % spec.kv_heads
-    start, count = scheduler.cache_extent(lengths, sizes, b)
+    start, count = cache_extent(lengths, sizes, b)
     choose_centres(k, cache, centres, rotations, b, start, count, head, head + 1, spec)
 
 

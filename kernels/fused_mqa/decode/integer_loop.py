@@ -1,13 +1,13 @@
 """The attention kernel's loop over a cache of integer codes, whatever their bits.
 
-The tensor cores multiply the codes as they are. Their middle and each token's steps are applied to the products:
+The tensor cores multiply the codes as they are. Their middle and each token's scales are applied to the products:
 
-    score = (q x codes - middle x sum(q)) x K's step
-    p     = exp2(score + log2(V's step) - top)            the softmax weight times V's step
-    out  += p x codes - middle x sum(p)                   total += p / V's step
+    score = (q x codes - middle x sum(q)) x K's scale
+    p     = exp2(score + log2(V's scale) - top)           the softmax weight times V's scale
+    out  += p x codes - middle x sum(p)                   total += p / V's scale
 
-With V's step inside the maximum, p fills float16's range however large or small the values are. A slot that is not
-read has steps of 0, whose logarithm masks it.
+With V's scale inside the maximum, p fills float16's range however large or small the values are. A slot that is not
+read has scales of 0, whose logarithm masks it.
 """
 
 import triton
@@ -17,11 +17,12 @@ from fused_mqa.common.mask import hide
 from fused_mqa.common.primitives import dot, log2, narrow, reciprocal
 from fused_mqa.common.scores import logits, shifted_lse
 from fused_mqa.common.tensors import Cache, View, element_pointers, find_blocks, token_offsets, within
-from fused_mqa.decode import scheduler
-from fused_mqa.decode.arguments import NO_SCORE, Factors, Sizes, Walk
+from fused_mqa.decode.arguments import Factors, Walk
 from fused_mqa.formats import centre
 from fused_mqa.formats.integer import words
 from fused_mqa.formats.integer.words import UNIT
+from fused_mqa.split.arguments import NO_SCORE, Sizes
+from fused_mqa.split.extents import visible_slots
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def attend(
     KEYS: tl.constexpr = spec.block_k
     row, kv_head, first_tile, end_tile, stride, extent = walk
     first, end, live = extent.first, extent.end, tokens < extent.queries.length
-    row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
+    row_first, row_last = visible_slots(extent, tokens, sizes, spec)
     scale = factors.scores.scale
 
     own = None
@@ -59,19 +60,21 @@ def attend(
         blocks, ahead = ahead, find_blocks(cache, row, keys + stride * KEYS, end)
         k = _load_words(cache, cache.k, blocks, keys, kv_head, present, K_PARTS, spec)
         v = _load_words(cache, cache.v, blocks, keys, kv_head, present, V_PARTS, spec)
-        steps = tl.load(cache.scales.data + token_offsets(cache, cache.scales, blocks, keys, kv_head), present, other=0)
-        k_step, v_step = words.split_steps(steps[None, :])
+        scales = tl.load(
+            cache.scales.data + token_offsets(cache, cache.scales, blocks, keys, kv_head), present, other=0
+        )
+        k_scale, v_scale = words.split_scales(scales[None, :])
 
         scores = q_middle
         for part in tl.static_range(K_PARTS):
             scores = dot(queries[part], tl.trans(words.operand(k, part, K)), scores)
-        scores = logits(scores * k_step * q_unit, factors.scores, shift[:, None]) + log2(v_step)
+        scores = logits(scores * k_scale * q_unit, factors.scores, shift[:, None]) + log2(v_scale)
         if spec.row_mask:
             scores = hide(scores, keys[None, :], row_first[:, None], row_last[:, None])
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
-        weights = probs * reciprocal(v_step + 2.0**-100)
+        weights = probs * reciprocal(v_scale + 2.0**-100)
         top, totals = new_top, totals * decay + (weights if spec.sums_late else tl.sum(weights, 1, keep_dims=True))
         probs = probs.to(tl.float16)
         # The middle comes off in every tile: the tensor cores round towards zero, which would bias a large sum.
@@ -138,6 +141,6 @@ def _undo_hadamard(parts: tl.tuple, factor: tl.tensor, hadamard: tl.tensor, spec
         sizes = tl.maximum(sizes, tl.abs(parts[part]) * (1 / V.gains[part]))
     unit, out = words.unit_of(sizes), tl.zeros([sizes.shape[0], sizes.shape[1] * V_PARTS], tl.float32)
     for part in tl.static_range(V_PARTS):
-        matrix = words.turning_back(hadamard, part, V, spec.head_dim, spec.block_d)
+        matrix = words.inverse_hadamard(hadamard, part, V, spec.head_dim, spec.block_d)
         out = dot(narrow(parts[part] * (1 / (unit * V.gains[part])), matrix.dtype), matrix, out)
     return out * (unit * factor[:, None] * spec.gain)

@@ -17,14 +17,17 @@ from fused_mqa.common.tensors import (
     token_offsets,
     within,
 )
-from fused_mqa.decode import integer_loop, pieces, scheduler
-from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes
-from fused_mqa.decode.pieces import RowTile, Share
-from fused_mqa.decode.scheduler import Extent
+from fused_mqa.decode import integer_loop, pieces
+from fused_mqa.decode.arguments import Factors
+from fused_mqa.decode.pieces import RowTile
 from fused_mqa.formats import centre
 from fused_mqa.formats.cache import SCALE_UNIT, widen_byte, widen_stored
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import pdl
+from fused_mqa.split.arguments import NO_SCORE, Destinations, Lengths, Sizes
+from fused_mqa.split.extents import visible_slots
+from fused_mqa.split.results import store
+from fused_mqa.split.scheduler import Piece
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -43,12 +46,12 @@ def attend_kernel(
 @triton.jit
 def _attend_piece(
     q: View, cache: Cache, factors: Factors, results: Destinations, sizes: Sizes, row_tile: RowTile, b: tl.tensor,
-    extent: Extent, share: Share, spec: tl.constexpr,
+    piece: Piece, stride: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Attends to a share of sequence b's tiles, and stores the result."""
+    """Attends to a piece of sequence b, and stores the result."""
+    walk = pieces.walk_of(cache, sizes, row_tile, b, piece, stride, spec)
+    row, kv_head, first_tile, end_tile, stride, extent = walk
     span, first, end = extent.queries, extent.first, extent.end
-    walk = pieces.walk_of(cache, sizes, row_tile, b, extent, share, spec)
-    row, kv_head, first_tile, end_tile, stride, _ = walk
     pdl.await_previous_kernel(spec.hopper and spec.follows == "append")
 
     tokens, heads = pieces.rows_of(row_tile, tl.arange(0, spec.block_q), spec)
@@ -78,7 +81,7 @@ def _attend_piece(
         if spec.pairs:
             q_even, q_odd = tl.split(tl.reshape(queries, spec.block_q, spec.block_d // 2, 2))
 
-        row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
+        row_first, row_last = visible_slots(extent, tokens, sizes, spec)
         ROWS: tl.constexpr = spec.block_q
         KEYS: tl.constexpr = spec.block_k
         WIDTH: tl.constexpr = spec.block_d // 2 if spec.pairs else spec.block_d
@@ -129,7 +132,7 @@ def _attend_piece(
         lse = tl.where(total == 0, float("-inf"), top + tl.log2(tl.where(total == 0, 1, total)))
         if factors.centres is not None:
             lse = shifted_lse(lse, factors.scores, shift)
-    pieces.store(out, lse, factors, results, sizes, extent, share, tokens, heads, dims, spec)
+    store(out, lse, factors.scores, results, piece, tokens, heads, dims, sizes, spec)
 
 
 @triton.jit

@@ -134,7 +134,7 @@ def _rotate(problem: Problem, x: Tensor, positions: Tensor) -> Tensor:
 
 
 def _append(problem: Problem) -> Problem:
-    """A failed step may have written its new tokens already. Writing them again changes nothing."""
+    """A failed call may have written its new tokens already. Writing them again changes nothing."""
     assert problem.cache
     q, (before, after) = problem.q, problem.lengths()
     if problem.new is None:
@@ -144,8 +144,8 @@ def _append(problem: Problem) -> Problem:
         origins = (before if rotary.rotary_seqlens is None else rotary.rotary_seqlens)[:, None]
         k = _rotate(problem, k, origins + torch.arange(k.shape[1], device=k.device))
         if q is not None:
-            steps = torch.arange(q.shape[1], device=q.device) * problem.is_masked
-            q = _rotate(problem, q.to(problem.out_dtype), origins + steps)
+            offsets = torch.arange(q.shape[1], device=q.device) * problem.is_masked
+            q = _rotate(problem, q.to(problem.out_dtype), origins + offsets)
     where = before, after - before, problem.cache.cache_batch_idx, problem.cache.page_table
     if problem.encoding:
         k, v, words = cache.encode(k, v, centre.update(problem, k, before, after), problem.encoding, problem.format)

@@ -77,7 +77,7 @@ def as_e4m3(x: Tensor) -> Tensor:
 def rounded(x: Tensor, code: Code | None) -> tuple[Tensor, Tensor]:
     """Float32 rows as words of that code, or without one in e4m3; and each row's scale, in bfloat16."""
     if code:
-        return reference.quantise(x, code.bits, code.widest_step)
+        return reference.quantise(x, code.bits, code.greatest_scale)
     needed = x.abs().amax(-1, keepdim=True) / (E4M3_MAX.value * SCALE_UNIT.value)
     scales = needed.clamp(min=LEAST_SCALE.value).log2().ceil().exp2().clamp(max=GREATEST_SCALE.value)
     return as_e4m3(x / (scales * SCALE_UNIT.value)), scales[..., 0].bfloat16()

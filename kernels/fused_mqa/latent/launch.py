@@ -1,10 +1,9 @@
-"""The stages of a latent kernel and, if sequences may be split, of the merge kernel."""
+"""The stages of a latent kernel and, if sequences may be split, of the combine kernel."""
 
 import functools
 import math
 from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -18,15 +17,15 @@ from fused_mqa.common.stages import Stage, Work
 from fused_mqa.common.tensors import Cache, View
 from fused_mqa.config import UnsupportedError
 from fused_mqa.decode.append_launch import advance_stages, append_stages
-from fused_mqa.decode.arguments import Destinations
 from fused_mqa.decode.cache_arguments import CacheArguments
 from fused_mqa.latent.arguments import LatentSpec
 from fused_mqa.latent.hopper.buffers import KEYS, ROPE_COLUMNS
 from fused_mqa.latent.hopper.kernel import REGISTERS, latent_kernel
-from fused_mqa.latent.merge import merge_kernel
 from fused_mqa.latent.portable import portable_kernel
 from fused_mqa.latent.tiling import LatentTiling
 from fused_mqa.sm90 import boxes
+from fused_mqa.split.arguments import Destinations, Lengths, Sizes
+from fused_mqa.split.launch import split_stages
 
 _MERGING_PER_SM = 4
 
@@ -34,32 +33,20 @@ _MERGING_PER_SM = 4
 def stages(problem: Problem, tiling: LatentTiling, hopper: bool) -> list[Stage]:
     """They write into a contiguous output."""
     arguments = CacheArguments(problem, problem.q.shape[1] * (not problem.packs_q), 1)
-    own = _Latent(problem, tiling, arguments)
-    combine = [Stage("combine", own.combine)] if tiling.spec.split else []
-    append, advance = append_stages(problem, hopper, arguments), advance_stages(problem, hopper, arguments, True)
-    return [*append, Stage("attend", own.attend), *combine, *advance]
+    launch = (_Hopper if tiling.path == "hopper" else _Portable)(problem, tiling)
 
+    def attend(work: Work, results: Destinations) -> tuple[Lengths, Sizes]:
+        qv, (cache, lengths, _, sizes) = work.problem.qv, arguments(work)
+        sizes = sizes._replace(q_len=tiling.q_len, workers=tiling.workers)
+        launch(work.q if qv is None else qv, work.q, cache, (lengths, scores_of(work.problem), results, *sizes))
+        return lengths, sizes
 
-class _Latent:
-    def __init__(self, problem: Problem, tiling: LatentTiling, arguments: CacheArguments) -> None:
-        spec = tiling.spec
-        self._attend = (_Hopper if tiling.path == "hopper" else _Portable)(problem, tiling)
-        merge = kernel(merge_kernel, spec, tiling.merge, launch_pdl=spec.hopper, num_stages=1)
-        # The interpreter takes long over each program, even one that finds nothing to do.
-        self._merge = merge[(2 if devices.INTERPRETED else devices.limits(problem.q.device).sms * _MERGING_PER_SM,)]
-        self._arguments, self._q_len, self._workers = arguments, tiling.q_len, tiling.workers
-        self._workspace = 2 * tiling.workers * tiling.q_len * spec.heads * (spec.v_dim + 1) * spec.split
-
-    def attend(self, work: Work) -> None:
-        problem, q, (cache, lengths, _, sizes) = work.problem, work.q, self._arguments(work)
-        partials = q.new_empty(self._workspace, dtype=torch.float32) if self._workspace else None
-        results = Destinations(work.out, work.lse, partials)
-        sizes = sizes._replace(q_len=self._q_len, workers=self._workers)
-        self._attend(q if problem.qv is None else problem.qv, q, cache, (lengths, scores_of(problem), results, *sizes))
-        work.held[self] = lengths, results, *sizes
-
-    def combine(self, work: Work) -> None:
-        self._merge(*work.held[self])
+    # The interpreter takes long over each program, even one that finds nothing to do.
+    programs = 2 if devices.INTERPRETED else devices.limits(problem.q.device).sms * _MERGING_PER_SM
+    workspace = tiling.spec.workspace(tiling.q_len, problem.sequences, tiling.workers)
+    own = split_stages(attend, tiling.spec, workspace, tiling.combine, (programs,))
+    append = append_stages(problem, hopper, arguments)
+    return [*append, *own, *advance_stages(problem, hopper, arguments, is_spoilt=True)]
 
 
 class _Portable:
@@ -105,7 +92,7 @@ class _Hopper:
 
 def _in_vectors(x: Tensor) -> tuple[Any, ...]:
     """A tensor, and its strides in units of 16 bytes."""
-    steps = [step // 8 * (size > 1) for step, size in zip(x.stride()[:3], x.shape, strict=False)]
-    if max(steps) >= 2**31:
+    strides = [stride // 8 * (size > 1) for stride, size in zip(x.stride()[:3], x.shape, strict=False)]
+    if max(strides) >= 2**31:
         raise UnsupportedError(f"a tensor with strides {x.stride()} spans too much; make it contiguous")
-    return x, *steps
+    return x, *strides

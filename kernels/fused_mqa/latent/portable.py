@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from fused_mqa.common import padding_rows
 from fused_mqa.common.mask import hide
 from fused_mqa.common.primitives import dot, narrow
 from fused_mqa.common.scores import Scores, logits
@@ -17,12 +16,13 @@ from fused_mqa.common.tensors import (
     token_offsets,
     within,
 )
-from fused_mqa.decode.arguments import NO_SCORE, Destinations, Lengths, Sizes
-from fused_mqa.decode.scheduler import visible_slots
-from fused_mqa.latent import scheduler
-from fused_mqa.latent.results import finish_softmax, out_rows, partial_rows
-from fused_mqa.latent.scheduler import Piece
+from fused_mqa.latent import pieces
 from fused_mqa.sm90 import pdl
+from fused_mqa.split import scheduler
+from fused_mqa.split.arguments import NO_SCORE, Destinations, Lengths, Sizes
+from fused_mqa.split.extents import visible_slots
+from fused_mqa.split.results import clear_padding, normaliser, store
+from fused_mqa.split.scheduler import Piece
 
 
 @triton.constexpr_function
@@ -39,17 +39,13 @@ def portable_kernel(
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
     pdl.await_previous_kernel(spec.hopper)
     pdl.release_next_kernel(spec.hopper)
-    line, cursor = scheduler.begin(lengths, sizes, tl.arange(0, spec.batch_block), spec)
+    stream, cursor = scheduler.begin(lengths, sizes, pieces.locate(spec)[0], tl.arange(0, spec.batch_block), spec)
     while cursor.start < cursor.end:
-        piece, following = scheduler.take(lengths, sizes, line, cursor, spec)
+        piece, following = pieces.take(pieces.Work(lengths, sizes, stream), cursor, spec)
         if piece.first < piece.stop:
             _attend(q_main, q_rope, cache, cache_row(cache, cursor.b), scoring, results, piece, sizes, spec)
         cursor = following
-    if lengths.cu_q is not None:
-        rows = padding_rows.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
-        padding_rows.clear(
-            rows, results.lse, lengths.cu_q, batch, q_rows, spec.heads, tl.arange(0, _padded(spec.v_dim))
-        )
+    clear_padding(results, lengths, tl.arange(0, _padded(spec.v_dim)), sizes, spec)
 
 
 @triton.jit
@@ -68,8 +64,8 @@ def _attend(
     ROWS: tl.constexpr = spec.block_q
     KEYS: tl.constexpr = spec.block_k
     extent, offsets = piece.extent, tl.arange(0, ROWS)
-    _, kv_head, _ = scheduler.locate(spec)
-    tokens, heads, exists = scheduler.rows_of(extent, offsets, spec)
+    _, kv_head, _ = pieces.locate(spec)
+    tokens, heads, exists = pieces.rows_of(extent, offsets, spec)
     entry, q_tokens = extent.queries.entry, extent.queries.start + tokens
     main = _load(q_main, row_offsets(q_main, entry, q_tokens, heads), exists, 0, spec.main_dim)
     if spec.rope_dim:
@@ -96,12 +92,5 @@ def _attend(
         top, total = new_top, total * decay + tl.sum(weights, 1)
         out = dot(narrow(weights, values.dtype), values, out * decay[:, None])
 
-    out *= finish_softmax(results, scoring, piece, offsets, top, total, sizes, spec)[:, None]
-    dims = tl.arange(0, out.shape[1])
-    in_value = within(dims, spec.v_dim)[None, :]
-    if spec.split and not piece.is_whole:
-        partial, wanted = partial_rows(results, piece, offsets, sizes, spec)
-        tl.store(partial + dims, out, wanted & in_value)
-    else:
-        whole, wanted = out_rows(results, piece, offsets, sizes, spec)
-        tl.store(whole + dims, narrow(out, results.out.dtype.element_ty), wanted & in_value)
+    factor, lse = normaliser(top, total)
+    store(out * factor[:, None], lse, scoring, results, piece, tokens, heads, tl.arange(0, out.shape[1]), sizes, spec)

@@ -14,9 +14,10 @@ from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.decode.append_launch import needs_spoiling
 from fused_mqa.decode.tiling import visible_keys
-from fused_mqa.latent.arguments import LatentSpec, MergeSpec
+from fused_mqa.latent.arguments import LatentSpec
 from fused_mqa.latent.hopper.buffers import KEYS, ROWS, STAGES
-from fused_mqa.latent.scheduler import FEW_ROWS, TOLL
+from fused_mqa.split.arguments import CombineTile
+from fused_mqa.split.scheduler import FEW_ROWS, FIXED_OVERHEAD_BLOCKS
 
 _MAIN_DIM, _ROPE_DIM, _LEAST_PAGE = 512, 64, 16
 _BATCH_BLOCKS = (128, 256, 1024, MAX_REQUESTS)
@@ -33,7 +34,7 @@ HOPPER_SUPPORTS = frozenset(
 class LatentTiling(NamedTuple):
     config: KernelConfig
     spec: LatentSpec
-    merge: MergeSpec
+    combine: CombineTile
     q_len: int  # these two are those of `Sizes`
     workers: int
 
@@ -86,7 +87,7 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
 
     blocks = cdiv(visible_keys(problem, tokens), config.block_k) + 1
     units = batch + problem.q.shape[0] * problem.q.shape[1] // q_len
-    if units * (2 * blocks + TOLL.value) >= 2**31:
+    if units * (2 * blocks + FIXED_OVERHEAD_BLOCKS.value) >= 2**31:
         raise UnsupportedError(f"{units * q_len} queries over {problem.capacity} keys are too many for one call")
     row_tiles = cdiv(q_len * problem.group, config.block_q)
     resident = max(sms // (problem.kv_heads * row_tiles), 1)
@@ -102,15 +103,15 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
         page_size=problem.page_size,
         mask=problem.mask,
         batch_block=next(size for size in _BATCH_BLOCKS if size >= batch),
-        balances=balances,
-        has_parts=problem.packing is not None or q_len < tokens,
+        spacing="cheapest" if balances else "padded",
+        long_queries="units" if problem.packing is not None or q_len < tokens else "",
         pingpong=bool(config.pingpong),
         split=workers > (1 if balances else batch),
         spoils=needs_spoiling(problem),
     )
     rows = q_len * problem.heads
     usual = min(cdiv(workers, batch), blocks // (2 if balances and rows > FEW_ROWS.value else 1))
-    return LatentTiling(config, spec, _merge_tile(spec, rows, usual), q_len, workers)
+    return LatentTiling(config, spec, _combine_tile(spec, rows, usual), q_len, workers)
 
 
 def _columns(problem: Problem) -> _Columns:
@@ -169,8 +170,8 @@ def _portable(wanted: KernelConfig, columns: _Columns, rows: int, gpu: Limits) -
     return KernelConfig(block_q, block_k, prefetch, wanted.num_warpgroups or 2, pack_gqa=True, path="portable")
 
 
-def _merge_tile(spec: LatentSpec, rows: int, usual: int) -> MergeSpec:
+def _combine_tile(spec: LatentSpec, rows: int, usual: int) -> CombineTile:
     """With even lengths, a program fetches all of a tile's partial results in one trip to the L2."""
     parts = next((size for size in (4, 8, 16, 32, 64) if size >= usual), 128)
     dims = min(next_power_of_2(spec.v_dim), _MERGED_VALUES // parts)
-    return MergeSpec(spec.heads, spec.v_dim, math.gcd(rows, _MERGED_VALUES // (parts * dims)), parts, dims)
+    return CombineTile(math.gcd(rows, _MERGED_VALUES // (parts * dims)), parts, dims, loops=True)

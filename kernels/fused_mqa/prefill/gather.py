@@ -21,7 +21,7 @@ _GATHERING_PER_SM = 8
 
 @triton.jit(do_not_specialize=rows.SIZES)
 def gather_kernel(
-    k: View, v: View, k_out: View, v_out: View, steps: View, hadamard: tl.tensor, centres: tl.tensor,
+    k: View, v: View, k_out: View, v_out: View, scales: View, hadamard: tl.tensor, centres: tl.tensor,
     tables: Tables, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor, heads: tl.tensor, size: tl.constexpr,
     head_dim: tl.constexpr, v_dim: tl.constexpr, dim: tl.constexpr, codes: tl.constexpr, gain: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -39,13 +39,15 @@ def gather_kernel(
         else:
             K: tl.constexpr = codes.keys
             V: tl.constexpr = codes.values
-            k_step, v_step = words.split_steps(tl.load(row_starts(steps, span, token, head), exists[:, None], other=0))
-            keys = words.levels(row_starts(k, span, token, head), exists, hadamard, K, head_dim, dim) * k_step
+            k_scale, v_scale = words.split_scales(
+                tl.load(row_starts(scales, span, token, head), exists[:, None], other=0)
+            )
+            keys = words.levels(row_starts(k, span, token, head), exists, hadamard, K, head_dim, dim) * k_scale
             if centres is not None:
                 own = centre.of_row(centres, k, span.entry, head, heads, head_dim)
                 keys = words.plus_centre(keys, own, hadamard, K, head_dim, dim)
             _store(row_starts(k_out, packed, token, head), keys * gain, exists, head_dim)
-            values = words.levels(row_starts(v, span, token, head), exists, hadamard, V, v_dim, dim) * (v_step * gain)
+            values = words.levels(row_starts(v, span, token, head), exists, hadamard, V, v_dim, dim) * (v_scale * gain)
             _store(row_starts(v_out, packed, token, head), values, exists, v_dim)
 
 
@@ -70,12 +72,12 @@ def gather(problem: Problem) -> Problem:
     k, v = (problem.q.new_empty((1, problem.capacity, heads, width)) for width in widths)
     size = _GATHERED // 2 if problem.format and problem.tile_dim > 128 else _GATHERED
     programs = min(problem.k_slots(size) * heads, _GATHERING_PER_SM * devices.limits(k.device).sms)
-    steps = hadamard = centres = None
+    scales = hadamard = centres = None
     if encoding := problem.encoding:
-        steps, hadamard = stored(problem, encoding.scales, encoding.scales)[0], encoding.hadamard
+        scales, hadamard = stored(problem, encoding.scales, encoding.scales)[0], encoding.hadamard
         centres = centre.noticed(problem)
     gain = rotation.gain(problem.head_dim, iterations=hadamard is not None)
     launch = kernel(gather_kernel, size, *widths, problem.tile_dim, problem.format, gain)[(programs,)]
     copies = *stored(problem, problem.k, problem.v), strided(k), strided(v)
-    launch(*copies, steps, hadamard, centres, tables_of(problem), *problem.sizes, heads)
+    launch(*copies, scales, hadamard, centres, tables_of(problem), *problem.sizes, heads)
     return replace(problem, k=k, v=v, cache=None, encoding=None, format=None)

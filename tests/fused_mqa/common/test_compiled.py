@@ -118,7 +118,7 @@ import sys
 from fused_mqa.common.launcher import kernel
 from fused_mqa.latent import launch
 print(sorted((name, kernel(getattr(launch, name)).function.cache_key) for name in sys.argv[1:]))"""
-    names, environment = ["latent_kernel", "merge_kernel", "portable_kernel"], os.environ | {"TRITON_INTERPRET": "0"}
+    names, environment = ["latent_kernel", "portable_kernel"], os.environ | {"TRITON_INTERPRET": "0"}
     one, other = (
         subprocess.check_output([sys.executable, "-c", code, *x], env=environment) for x in (names, names[::-1])
     )

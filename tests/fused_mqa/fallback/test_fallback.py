@@ -77,7 +77,7 @@ def test_a_cache_stays_whole_when_attention_fails_after_the_append(format, error
     cache = KVCache(2, 40, 1, 16, dtype=q.dtype, device=device, format=format)
     cache.append(k[:, :39], v[:, :39])
     with (
-        mock.patch("fused_mqa.decode.launch._Decode.attend", side_effect=FAULTS["launch"]),
+        mock.patch("fused_mqa.decode.launch.scores_of", side_effect=FAULTS["launch"]),
         pytest.warns(FallbackWarning),
     ):
         out = cache.attend(q[:, 39:], k[:, 39:], v[:, 39:])

@@ -15,16 +15,18 @@ from fused_mqa.common.mask import hide
 from fused_mqa.common.primitives import log2, reciprocal
 from fused_mqa.common.scores import Scores, logits, shifted_lse
 from fused_mqa.common.tensors import Cache, Descale, View
-from fused_mqa.decode import pieces, scheduler
-from fused_mqa.decode.arguments import NO_SCORE, Destinations, Factors, Lengths, Sizes, Walk
+from fused_mqa.decode import pieces
+from fused_mqa.decode.arguments import Factors, Walk
 from fused_mqa.decode.hopper import ring, rows
 from fused_mqa.decode.hopper.ring import DIM
-from fused_mqa.decode.pieces import RowTile, Share
-from fused_mqa.decode.scheduler import Extent
+from fused_mqa.decode.pieces import RowTile
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import boxes, pdl, ptx
 from fused_mqa.sm90.compat import barrier
 from fused_mqa.sm90.layouts import batch_layout
+from fused_mqa.split.arguments import NO_SCORE, Destinations, Lengths, Sizes
+from fused_mqa.split.extents import visible_slots
+from fused_mqa.split.scheduler import Piece
 
 # A row's reference rises only once a score is this many octaves above it, since that takes a word from every warp.
 _HEADROOM = gl.constexpr(8)
@@ -83,7 +85,7 @@ def _like(x: gl.tensor, other: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _attend_piece(
     q: View, cache: Cache, factors: Factors, results: Destinations, sizes: Sizes, row_tile: RowTile, b: gl.tensor,
-    extent: Extent, share: Share, spec: gl.constexpr,
+    piece: Piece, stride: gl.tensor, spec: gl.constexpr,
 ) -> None:  # fmt: skip
     K: gl.constexpr = spec.format.keys
     V: gl.constexpr = spec.format.values
@@ -92,12 +94,12 @@ def _attend_piece(
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
     EACH_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCT)
-    walk = pieces.walk_of(cache, sizes, row_tile, b, extent, share, spec)
+    walk = pieces.walk_of(cache, sizes, row_tile, b, piece, stride, spec)
     tiles = _fill(cache, sizes, walk, spec)
     queries = rows.load_queries(q, cache, factors, row_tile, walk, PRODUCT, spec)
     weights = boxes.matrices(1, ROWS, KEYS, gl.float16).index(0).permute((1, 0))
     tokens, _ = pieces.rows_of(row_tile, gl.arange(0, ROWS, EACH_ROW), spec)
-    row_first, row_last = scheduler.visible_slots(extent, tokens, sizes, spec)
+    row_first, row_last = visible_slots(piece.extent, tokens, sizes, spec)
 
     top, sums = gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW), gl.zeros([DIM, ROWS], gl.float32, PRODUCT)
     totals = gl.sum(_by_thread(gl.zeros([KEYS, ROWS], gl.float32, PRODUCT)), 0)
@@ -109,11 +111,11 @@ def _attend_piece(
         k = ring.keys(tiles.k.index(stage), K, OPERAND)
         scores = gl.zeros([KEYS, ROWS], gl.float32, PRODUCT)
         scores = warpgroup_mma(k, queries.operand, scores, use_acc=False, is_async=True)
-        k_step, v_step = words.split_steps(tiles.steps.index(stage).load(gl.SliceLayout(1, PRODUCT))[:, None])
+        k_scale, v_scale = words.split_scales(tiles.scales.index(stage).load(gl.SliceLayout(1, PRODUCT))[:, None])
         scores = warpgroup_mma_wait(0, deps=[scores])
 
-        scores = (scores * queries.unit + queries.middle) * k_step
-        scores = logits(scores, factors.scores, queries.shift[None, :]) + log2(v_step)
+        scores = (scores * queries.unit + queries.middle) * k_scale
+        scores = logits(scores, factors.scores, queries.shift[None, :]) + log2(v_scale)
         if spec.row_mask:
             keys = (tile * KEYS + gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCT)))[:, None]
             scores = hide(scores, keys, row_first[None, :] if spec.starts_late else None, row_last[None, :])
@@ -123,7 +125,7 @@ def _attend_piece(
             decay = gl.exp2(top - raised)
             top, sums, totals = raised, sums * decay[None, :], totals * _like(decay, totals)
         probs = gl.exp2(scores - top[None, :])
-        totals += gl.sum(_by_thread(probs * reciprocal(v_step + 2.0**-100)), 0)
+        totals += gl.sum(_by_thread(probs * reciprocal(v_scale + 2.0**-100)), 0)
         v = ring.values(tiles.v.index(stage), V, OPERAND)
         weights.store(probs.to(gl.float16))
         fence_async_shared()
@@ -138,4 +140,4 @@ def _attend_piece(
     barrier()
     if factors.centres is not None:
         top = shifted_lse(top, factors.scores, queries.shift)
-    rows.finish(sums, totals, top, factors, results, sizes, row_tile, extent, share, spec)
+    rows.finish(sums, totals, top, factors, results, sizes, row_tile, piece, spec)

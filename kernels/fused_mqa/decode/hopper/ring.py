@@ -22,7 +22,7 @@ _RUNS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 class Ring(NamedTuple):
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
-    steps: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
@@ -112,7 +112,7 @@ def fetch(
     _fetch_words(ring.k.index(stage), cache, cache.k, blocks, walk, tile, spec)
     _fetch_words(ring.v.index(stage), cache, cache.v, blocks, walk, tile, spec)
     offsets, present = _slots(cache, cache.scales, blocks, walk, tile, 8, spec)
-    async_load(ring.steps.index(stage), cache.scales.data + offsets, present)
+    async_load(ring.scales.index(stage), cache.scales.data + offsets, present)
     async_copy.commit_group()
 
 

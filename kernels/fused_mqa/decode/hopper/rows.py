@@ -11,15 +11,17 @@ from fused_mqa.common.primitives import reciprocal
 from fused_mqa.common.sequences import Span
 from fused_mqa.common.tensors import Cache, View, row_offsets
 from fused_mqa.decode import pieces
-from fused_mqa.decode.arguments import Destinations, Factors, Sizes, Walk
+from fused_mqa.decode.arguments import Factors, Walk
 from fused_mqa.decode.hopper import ring
 from fused_mqa.decode.hopper.ring import DIM
-from fused_mqa.decode.pieces import RowTile, Share
-from fused_mqa.decode.scheduler import Extent
+from fused_mqa.decode.pieces import RowTile
 from fused_mqa.formats import centre
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import boxes
 from fused_mqa.sm90.compat import async_load, barrier
+from fused_mqa.split.arguments import Destinations, Sizes
+from fused_mqa.split.results import store
+from fused_mqa.split.scheduler import Piece
 
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _COLUMNS = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
@@ -27,7 +29,7 @@ _TOTALS = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
 
 
 class Queries(NamedTuple):
-    """A row's score is `(operand x codes x unit + middle) x K's step`."""
+    """A row's score is `(operand x codes x unit + middle) x K's scale`."""
 
     operand: gl.shared_memory_descriptor
     unit: gl.tensor
@@ -112,7 +114,7 @@ def _undo_hadamard(sums: gl.tensor, matrix: gl.shared_memory_descriptor) -> gl.t
 @gluon.jit
 def finish(
     sums: gl.tensor, totals: gl.tensor, top: gl.tensor, factors: Factors, results: Destinations, sizes: Sizes,
-    row_tile: RowTile, extent: Extent, share: Share, spec: gl.constexpr,
+    row_tile: RowTile, piece: Piece, spec: gl.constexpr,
 ) -> None:  # fmt: skip
     """Stores the rows whose weights, relative to `top`, give these `sums` of `ring.values` and add up to `totals`."""
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, _ROWS)
@@ -125,4 +127,4 @@ def finish(
     out = words.saturated(out * (spec.gain / ring.LEVEL_UNIT / divisor)[:, None], results.out.dtype.element_ty)
     tokens, heads = pieces.rows_of(row_tile, gl.arange(0, spec.block_q, EACH_ROW), spec)
     dims = gl.arange(0, DIM, gl.SliceLayout(0, _ROWS))
-    pieces.store(out, lse, factors, results, sizes, extent, share, tokens, heads, dims, spec)
+    store(out, lse, factors.scores, results, piece, tokens, heads, dims, sizes, spec)

@@ -10,7 +10,7 @@ CODE = Code(
     # A byte's high code stays where it is, which saves a shift and makes it 16 times as large.
     unpack=(_IN_PLACE % _LOW, _IN_PLACE % _HIGH, _SHIFTED % _LOW, _SHIFTED % _HIGH),
     gains=(1.0, 16.0, 1.0, 16.0),
-    # The best step for a normal distribution, which a rotated row is close to.
-    widest_step=0.335,
+    # The best scale for a normal distribution, which a rotated row is close to.
+    greatest_scale=0.335,
 )
 FORMAT = CacheFormat("int4", keys=CODE, values=CODE)

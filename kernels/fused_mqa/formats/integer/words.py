@@ -15,24 +15,24 @@ from fused_mqa.common.primitives import INTERPRETED, dot
 
 # A float16 subnormal's bits are an integer times this, and the tensor cores multiply it exactly.
 UNIT = tl.constexpr(2.0**-24)
-_LEAST_STEP, _GREATEST_STEP = map(tl.constexpr, reference.STEP_RANGE)
-_STEP_MARGIN = tl.constexpr(reference.STEP_MARGIN)
+_LEAST_SCALE, _GREATEST_SCALE = map(tl.constexpr, reference.STEP_RANGE)
+_SCALE_MARGIN = tl.constexpr(reference.STEP_MARGIN)
 # Rows are scaled to this before they are rounded to 16 bits, far from both ends of float16's range.
 _ROW_SIZE = tl.constexpr(2.0**12)
 
 
 @triton.jit
 def quantise(x: tl.tensor, DIM: tl.constexpr, code: tl.constexpr) -> tuple:
-    """The words of float32 rows, which hold 0 from column `DIM` on, and each row's step, a bfloat16 in a float32."""
+    """The words of float32 rows, which hold 0 from column `DIM` on, and each row's scale, a bfloat16 in a float32."""
     PARTS: tl.constexpr = code.parts
     WIDTH: tl.constexpr = x.shape[1] // PARTS
-    step = tl.max(tl.abs(x), 1) * (_STEP_MARGIN / code.middle)
-    if code.widest_step is not None:
-        step = tl.minimum(step, tl.sqrt(tl.sum(x * x, 1) * (1 / DIM)) * code.widest_step)
-    step = tl.minimum(tl.maximum(step, _LEAST_STEP), _GREATEST_STEP)
-    step = (step.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    scale = tl.max(tl.abs(x), 1) * (_SCALE_MARGIN / code.middle)
+    if code.greatest_scale is not None:
+        scale = tl.minimum(scale, tl.sqrt(tl.sum(x * x, 1) * (1 / DIM)) * code.greatest_scale)
+    scale = tl.minimum(tl.maximum(scale, _LEAST_SCALE), _GREATEST_SCALE)
+    scale = (scale.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
     is_number = tl.abs(x) < float("inf")
-    size = tl.minimum(tl.where(is_number, tl.abs(x), 0.0) * (1 / step)[:, None], code.middle).to(tl.int32)
+    size = tl.minimum(tl.where(is_number, tl.abs(x), 0.0) * (1 / scale)[:, None], code.middle).to(tl.int32)
     codes = tl.where(x < 0, (1 << code.bits - 1) - 1 - size, (1 << code.bits - 1) + size)
     if x.shape[1] != DIM:  # each part gets its own padding
         column = tl.arange(0, x.shape[1])
@@ -40,13 +40,13 @@ def quantise(x: tl.tensor, DIM: tl.constexpr, code: tl.constexpr) -> tuple:
         codes = tl.gather(codes, tl.broadcast_to(source[None, :], codes.shape), 1)
     shifts = tl.arange(0, PARTS)[None, :, None] * code.bits
     words = tl.sum(tl.reshape(codes, x.shape[0], PARTS, WIDTH) << shifts, 1)
-    return words.to(tl.int16), tl.where(tl.min(is_number.to(tl.int32), 1) == 1, step, float("nan"))
+    return words.to(tl.int16), tl.where(tl.min(is_number.to(tl.int32), 1) == 1, scale, float("nan"))
 
 
 @triton.jit
-def split_steps(steps: tl.tensor) -> tuple:
+def split_scales(scales: tl.tensor) -> tuple:
     """K's and V's, of a token's word in `Encoding.scales`."""
-    return (steps << 16).to(tl.float32, bitcast=True), (steps & -0x10000).to(tl.float32, bitcast=True)
+    return (scales << 16).to(tl.float32, bitcast=True), (scales & -0x10000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def unit_of(sizes: tl.tensor, AXIS: tl.constexpr = 1) -> tl.tensor:
 
 
 @triton.jit
-def turning_back(
+def inverse_hadamard(
     hadamard: tl.tensor, PART: tl.constexpr, code: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """[word, TILE]: the rows of the rotation's inverse that belong to one part, without its gain."""
@@ -87,13 +87,13 @@ def turning_back(
 def levels(
     rows: tl.tensor, exists: tl.tensor, hadamard: tl.tensor, code: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """The `rows` that a column of pointers gives, turned back: float32 that lacks the step and the rotation's gain."""
+    """The `rows` that a column of pointers gives, turned back: float32 that lacks the scale and the rotation's gain."""
     PARTS: tl.constexpr = code.parts
     columns = tl.arange(0, TILE // PARTS)[None, :]
     words = tl.load(rows + columns, exists[:, None] & (columns < DIM // PARTS), other=0).to(tl.int32)
     result = tl.zeros([rows.shape[0], TILE], tl.float32)
     for part in tl.static_range(PARTS):
-        matrix = turning_back(hadamard, part, code, DIM, TILE)
+        matrix = inverse_hadamard(hadamard, part, code, DIM, TILE)
         level = (words >> part * code.bits & (1 << code.bits) - 1).to(tl.float32) - code.middle  # exact in 16 bits
         result = dot(level.to(matrix.dtype), matrix, result)
     return result
@@ -112,7 +112,7 @@ def plus_centre(
         columns = tl.arange(0, TILE // PARTS)[None, :]
         for part in tl.static_range(PARTS):
             x = tl.load(centre + part * (DIM // PARTS) + columns, columns < DIM // PARTS, other=0.0)
-            matrix = turning_back(hadamard, part, code, DIM, TILE)
+            matrix = inverse_hadamard(hadamard, part, code, DIM, TILE)
             rows = dot(tl.broadcast_to(x, rows.shape[0], TILE // PARTS), matrix, rows)
     return rows
 

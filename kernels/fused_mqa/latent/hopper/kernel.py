@@ -9,19 +9,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from fused_mqa.common import padding_rows
 from fused_mqa.common.scores import Scores
 from fused_mqa.common.tensors import View
-from fused_mqa.decode.arguments import Destinations, Lengths, Sizes
-from fused_mqa.latent import scheduler
+from fused_mqa.latent import pieces
 from fused_mqa.latent.hopper.buffers import allocate
 from fused_mqa.latent.hopper.producer import Sources, produce
 from fused_mqa.latent.hopper.scores import Queries, make_weights
 from fused_mqa.latent.hopper.values import add_values
-from fused_mqa.latent.hopper.work import Work
 from fused_mqa.sm90 import ptx
 from fused_mqa.sm90.boxes import Boxes
 from fused_mqa.sm90.layouts import batch_layout
+from fused_mqa.split import scheduler
+from fused_mqa.split.arguments import Destinations, Lengths, Sizes
+from fused_mqa.split.results import clear_padding
 
 # For each thread at launch. The roles then share out 4 x 128, and the scores' warpgroup gets what the others leave.
 REGISTERS = 128
@@ -47,8 +47,9 @@ def latent_kernel(
     fence_async_shared()
     ptx.follow_previous_kernel()
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
-    line, cursor = scheduler.begin(lengths, sizes, gl.arange(0, spec.batch_block, batch_layout(spec.batch_block)), spec)
-    work = Work(lengths, sizes, line)
+    sequences = gl.arange(0, spec.batch_block, batch_layout(spec.batch_block))
+    stream, cursor = scheduler.begin(lengths, sizes, pieces.locate(spec)[0], sequences, spec)
+    work = pieces.Work(lengths, sizes, stream)
     q_main = View(main, main_stride_batch, main_stride_row, main_stride_head, 1)
     queries = Queries(q_main, View(rope, rope_stride_batch, rope_stride_row, rope_stride_head, 1), scores)
     cache = Boxes(latents, latents_stride_batch, latents_stride_row), Boxes(ropes, ropes_stride_batch, ropes_stride_row)
@@ -63,7 +64,4 @@ def latent_kernel(
         [4, 4, 1],
         [160, 160, 24],
     )
-    if lengths.cu_q is not None:
-        out = padding_rows.OutRows(results.out, spec.heads * spec.v_dim, spec.v_dim, spec.v_dim)
-        column = gl.arange(0, spec.v_dim, gl.BlockedLayout([4], [32], [4], [0]))
-        padding_rows.clear(out, results.lse, lengths.cu_q, batch, q_rows, spec.heads, column)
+    clear_padding(results, lengths, gl.arange(0, spec.v_dim, gl.BlockedLayout([4], [32], [4], [0])), sizes, spec)

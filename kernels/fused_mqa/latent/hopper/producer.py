@@ -8,12 +8,11 @@ from triton.language import condition
 
 from fused_mqa.common.sequences import held_to
 from fused_mqa.common.tensors import find_pages
-from fused_mqa.latent import scheduler
 from fused_mqa.latent.hopper.buffers import BLOCK_SLOTS, KEYS, SLOT_COLUMNS, Buffers, stage_of
-from fused_mqa.latent.hopper.work import Work, take
-from fused_mqa.latent.scheduler import Cursor
+from fused_mqa.latent.pieces import Work, locate, take
 from fused_mqa.sm90 import boxes, pipeline, ptx
 from fused_mqa.sm90.boxes import Boxes
+from fused_mqa.split.scheduler import Cursor
 
 
 class Sources(NamedTuple):
@@ -66,7 +65,7 @@ def _load_block(
 
 @gluon.jit
 def produce(sources: Sources, buffers: Buffers, work: Work, cursor: Cursor, spec: gl.constexpr) -> None:
-    _, head, _ = scheduler.locate(spec)
+    _, head, _ = locate(spec)
     n = gl.to_tensor(0).to(gl.uint32)
     while condition(ptx.uniform(cursor.end - cursor.start) > 0, disable_licm=True):
         row = cursor.b if sources.rows is None else held_to(gl.load(sources.rows + cursor.b), sources.last_row)

@@ -16,9 +16,6 @@ from triton.language import condition
 from fused_mqa.common.mask import hide
 from fused_mqa.common.scores import Scores
 from fused_mqa.common.tensors import View, row_offsets
-from fused_mqa.decode.arguments import NO_SCORE, Destinations, Sizes
-from fused_mqa.decode.scheduler import Extent, visible_slots
-from fused_mqa.latent import scheduler
 from fused_mqa.latent.hopper.buffers import (
     BLOCK_SLOTS,
     KEYS,
@@ -29,11 +26,13 @@ from fused_mqa.latent.hopper.buffers import (
     announce_weights,
     stage_of,
 )
-from fused_mqa.latent.hopper.work import Work, take
-from fused_mqa.latent.results import finish_softmax
-from fused_mqa.latent.scheduler import Cursor, Piece
+from fused_mqa.latent.pieces import Work, rows_of, take
 from fused_mqa.sm90 import pipeline, ptx
 from fused_mqa.sm90.compat import async_load, barrier
+from fused_mqa.split.arguments import NO_SCORE, Destinations, Sizes
+from fused_mqa.split.extents import Extent, visible_slots
+from fused_mqa.split.results import finish, normaliser
+from fused_mqa.split.scheduler import Cursor, Piece
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _LOADED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -49,7 +48,7 @@ class Queries(NamedTuple):
 
 @gluon.jit
 def _q_rows(q: View, extent: Extent, spec: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    tokens, heads, exists = scheduler.rows_of(extent, gl.arange(0, ROWS, gl.SliceLayout(1, _LOADED)), spec)
+    tokens, heads, exists = rows_of(extent, gl.arange(0, ROWS, gl.SliceLayout(1, _LOADED)), spec)
     offsets = row_offsets(q, extent.queries.entry, extent.queries.start + tokens, heads)
     return q.data + (offsets * 8)[:, None], exists[:, None]
 
@@ -125,7 +124,7 @@ def _weigh(
     _, seen_by_all = visible_slots(piece.extent, 0, sizes, spec)
     first_masked = ptx.uniform(min(max((seen_by_all + 1) // KEYS, first), stop))
     q = _load_q(queries, buffers, piece.extent, spec)
-    tokens, _, _ = scheduler.rows_of(piece.extent, gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES)), spec)
+    tokens, _, _ = rows_of(piece.extent, gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES)), spec)
     column = gl.arange(0, KEYS, gl.SliceLayout(0, _SCORES))[None, :]
     # Bits 1 and 2 of a column come from its lane. Moved to the limit's side, they leave a constant to compare with.
     limit = visible_slots(piece.extent, tokens, sizes, spec)[1][:, None] - (column & 6)
@@ -157,8 +156,9 @@ def make_weights(
         if ptx.uniform(piece.stop - piece.first) > 0:
             top, total, n = _weigh(queries, buffers, n, piece, work.sizes, spec)
             piece, following = take(work, cursor, spec)  # again, so that it has held no registers meanwhile
-            offsets = gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))
-            factors = finish_softmax(results, queries.scores, piece, offsets, top, total, work.sizes, spec)
+            tokens, heads, _ = rows_of(piece.extent, gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES)), spec)
+            factors, lse = normaliser(top, total)
+            factors = finish(factors, lse, queries.scores, results, piece, tokens, heads, work.sizes, spec)
             buffer, full = pipeline.claim(buffers.factors, pieces)
             buffer.store(factors)
             barrier()

@@ -5,13 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from triton.language import condition
 
-from fused_mqa.decode.arguments import Destinations, Sizes
 from fused_mqa.latent.hopper.buffers import BLOCK_SLOTS, ROWS, SLOT_COLUMNS, Buffers, await_weights, stage_of
-from fused_mqa.latent.hopper.work import Work, take
-from fused_mqa.latent.results import out_rows, partial_rows
-from fused_mqa.latent.scheduler import Cursor, Piece
+from fused_mqa.latent.pieces import Work, rows_of, take
 from fused_mqa.sm90 import pipeline, ptx
 from fused_mqa.sm90.compat import barrier
+from fused_mqa.split.arguments import Destinations, Sizes
+from fused_mqa.split.results import out_rows, partial_rows
+from fused_mqa.split.scheduler import Cursor, Piece
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _STORED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -54,10 +54,11 @@ def _store_partial(
     for i in gl.static_range(2):
         pipeline.release(buffers.latents, slot + i)
     factors = _factors(buffers, pieces)
-    rows, exists = partial_rows(results, piece, gl.arange(0, ROWS, gl.SliceLayout(1, _SUMS)), sizes, spec)
+    tokens, heads, exists = rows_of(piece.extent, gl.arange(0, ROWS, gl.SliceLayout(1, _SUMS)), spec)
+    rows = partial_rows(results, piece.slot, tokens * spec.heads + heads, sizes, spec)[0][:, None]
     columns = gl.arange(0, SLOT_COLUMNS, gl.SliceLayout(0, _SUMS))[None, :]
     for i in gl.static_range(2):
-        gl.store(rows + (2 * half + i) * SLOT_COLUMNS + columns, sums[i] * factors, exists)
+        gl.store(rows + (2 * half + i) * SLOT_COLUMNS + columns, sums[i] * factors, exists[:, None])
 
 
 @gluon.jit
@@ -71,7 +72,8 @@ def _store_whole(
     for i in gl.static_range(2):
         pipeline.peek(buffers.latents, slot + i).store((sums[i] * factors).to(buffers.q_last.dtype))
     barrier()
-    rows, exists = out_rows(results, piece, gl.arange(0, ROWS, gl.SliceLayout(1, _STORED)), sizes, spec)
+    tokens, heads, exists = rows_of(piece.extent, gl.arange(0, ROWS, gl.SliceLayout(1, _STORED)), spec)
+    rows = out_rows(results, piece.extent.queries, tokens * spec.heads + heads, sizes, spec)[:, None]
     columns = gl.arange(0, SLOT_COLUMNS, gl.SliceLayout(0, _STORED))[None, :]
     left, right = pipeline.peek(buffers.latents, slot), pipeline.peek(buffers.latents, slot + 1)
     staged = left.load(_STORED), right.load(_STORED)
@@ -80,7 +82,7 @@ def _store_whole(
     for i in gl.static_range(2):
         pipeline.release(buffers.latents, slot + i)
     for i in gl.static_range(2):
-        gl.store(rows + (2 * half + i) * SLOT_COLUMNS + columns, staged[i], exists)
+        gl.store(rows + (2 * half + i) * SLOT_COLUMNS + columns, staged[i], exists[:, None])
 
 
 @gluon.jit
