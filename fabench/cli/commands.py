@@ -53,7 +53,7 @@ def sweep(
     earlier = read_run(against) if against else None  # first, so that a mistyped path costs no GPU time
     if earlier and (mixed := mixed_pacings(earlier.suite, suite)):
         raise FabenchError(f"--against {against}: {mixed}. Measure the old run again, or set `pacing`")
-    folder = out or _default_folder(suite, selection)
+    folder = out or default_folder(suite.name, selection)
     build_in_place(suite, cases)
     with open_executor(suite, cases, device, executor) as runner:
         info = RunInfo(
@@ -96,8 +96,7 @@ def gate(folder: Path, suite: str | None, strict: bool = False) -> int:
     run = _read(folder)
     if suite is not None:
         other = load_suite(suite)
-        info = run.info.model_copy(update={"suite": run.suite.with_gates_of(other)})
-        run = Run(info, run.records, run.profiles.values(), run.folder)
+        run = run.under(run.suite.with_gates_of(other))
         if absent := set(other.cases) - set(run.suite.cases):
             _remark(f"warning: the run lacks {len(absent)} of the cases of {suite}; gates judge the run's own cases")
         baselines = {workload.name: workload.baseline for workload in run.suite.workloads}
@@ -128,6 +127,7 @@ def ab(
     speed_tolerance: float | None,
     error_tolerance: float,
     strict: bool,
+    no_profile: bool,
 ) -> int:
     from fabench.runner.ab import SIDES, AbRun
 
@@ -140,7 +140,7 @@ def ab(
         chosen_cases(both.suite, selection)
         for remark in both.remarks:
             _remark(f"warning: {remark}")
-        before, after, tolerance = both.run(selection, device, speed_tolerance, out, force)
+        before, after, tolerance = both.run(selection, device, speed_tolerance, out, force, profile=not no_profile)
     return _conclude_comparison(compare(before, after, tolerance, error_tolerance, strict), out)
 
 
@@ -199,8 +199,8 @@ def chosen_cases(suite: Suite, selection: Selection) -> list[Case]:
     )
 
 
-def _default_folder(suite: Suite, selection: Selection) -> Path:
-    name = re.sub(r"[^\w]+", "-", suite.name)[:50].strip("-") or "suite"
+def default_folder(name: str, selection: Selection) -> Path:
+    name = re.sub(r"[^\w]+", "-", name)[:50].strip("-") or "suite"
     shard = f"-shard{selection.shards[0]}" if selection.shard_count > 1 else ""
     return Path("reports", f"{name}-{datetime.now():%Y%m%d-%H%M%S}{shard}")
 

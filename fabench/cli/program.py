@@ -15,6 +15,7 @@ from fabench.cli import flags
 from fabench.cli.advise import advise
 from fabench.cli.check_flags import check
 from fabench.cli.history_flags import history
+from fabench.cli.profile_flags import profile
 from fabench.errors import Exit, FabenchError
 from fabench.lifetime import sigterm_unwinds, terminated
 
@@ -68,7 +69,7 @@ def main() -> None:
 @flags.resume
 @flags.only
 @click.option("--dry-run", is_flag=True, help="Print one line per case and stop. Needs no GPU.")
-@click.option("--no-profile", is_flag=True, help="Leave out Nsight Compute.")
+@click.option("--no-profile", is_flag=True, help="Profile nothing, not even the worst losses.")
 @click.option("--baseline", metavar="NAME", help="Measure speedups over this kernel in every workload.")
 @flags.kernels
 @click.option("--against", type=flags.PATH, metavar="RUN", help="Also judge regressions from this earlier run.")
@@ -108,6 +109,7 @@ def sweep(
 
 
 main.add_command(check)
+main.add_command(profile)
 main.add_command(advise)
 
 
@@ -257,6 +259,7 @@ def compare(
 @flags.strict
 @click.option("--out", type=flags.PATH, metavar="DIR", help="Also write both runs, and the comparison's reports.")
 @click.option("--force", is_flag=True, help="Replace the runs in --out.")
+@click.option("--no-profile", is_flag=True, help="Do not look for what changed in the launches.")
 @flags.device
 def ab(suite: str, old: str, new: str | None, **options: Any) -> int:
     """Time two revisions of your kernels, or of fused_mqa, in alternation.

@@ -39,6 +39,7 @@ class Launch:
     capability: str = ""
     nvtx: str = ""
     invocations: int = 1  # in a summary, the launches that the metrics are the averages of
+    index: int = 0  # its place in the file
 
     def number(self, *names: str, unit: str | None = None) -> float | None:
         """The first of these metrics, in any letter case, that holds a number; with `unit`, one in that unit."""

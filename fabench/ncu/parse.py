@@ -27,10 +27,10 @@ def parse_report(text: str) -> Report:
             "text, or a .ncu-rep file. A CSV needs the columns Kernel Name, and ID or Invocations."
         )
     mark = decimal_mark(cell for launch in printed for cell in launch.cells)
-    return Report([_convert(launch, mark) for launch in printed], warnings)
+    return Report([_convert(launch, mark, index) for index, launch in enumerate(printed)], warnings)
 
 
-def _convert(printed: PrintedLaunch, mark: str) -> Launch:
+def _convert(printed: PrintedLaunch, mark: str, index: int) -> Launch:
     units_of = defaultdict(set)
     for cell in printed.cells:
         units_of[cell.name].add(base_unit(cell.unit)[0])
@@ -46,4 +46,4 @@ def _convert(printed: PrintedLaunch, mark: str) -> Launch:
     grid = re.fullmatch(r"\(?(\d+), +(\d+), +(\d+)\)?", printed.grid)
     blocks = math.prod(map(int, grid.groups())) if grid else None
     capability = printed.capability.replace(",", ".")
-    return Launch(printed.kernel, metrics, units, blocks, capability, printed.nvtx, printed.invocations)
+    return Launch(printed.kernel, metrics, units, blocks, capability, printed.nvtx, printed.invocations, index)

@@ -30,6 +30,7 @@ INSTALL_FOLDERS = (
 _NO_CONFIG = ("--config-file", "off")
 _RAW_CSV = ("--csv", "--page", "raw", "--print-units", "base")
 _REPORT_MAGIC = b"NVR\0"
+_IMPORT_S = 600.0
 MAX_TEXT_BYTES = 512 * 2**20
 
 
@@ -68,21 +69,26 @@ def profile_ranges(
     env: Mapping[str, str] | None = None,
     flush_caches: bool = True,
     capability: str = "9.0",
+    collect: Sequence[str] = (),
+    report: Path | None = None,
+    import_s: float = _IMPORT_S,
 ) -> RangeProfile:
     """Run a program under ncu, and profile the kernels that it launches inside these NVTX start/end ranges.
 
     Push/pop ranges are not matched: they belong to one thread, and miss what autograd's thread launches.
     If the program dies or hangs, the launches before that are kept. NcuError means that there are none.
+    `collect` are ncu's flags in place of a sweep's few metrics, and `report` is a new file for it to keep.
     """
     if not ranges or not all(re.fullmatch(r"\w+", name, re.ASCII) for name in ranges):
         raise ValueError(f"ranges must be named with letters, digits and underscores, got {list(ranges)}")
     with tempfile.TemporaryDirectory(prefix="fabench-ncu-") as scratch:
-        log, printed, report = (Path(scratch, name) for name in ("log.csv", "output.txt", "profile.ncu-rep"))
+        log, printed = Path(scratch, "log.csv"), Path(scratch, "output.txt")
+        report = report or Path(scratch, "profile.ncu-rep")
         arguments = [
             *(*_NO_CONFIG, "--clock-control", "none", "--cache-control", "all" if flush_caches else "none"),
-            *("--target-processes", "all", "--metrics", ",".join(metrics_of(capability)), "--nvtx"),
+            *("--target-processes", "all", *(collect or ("--metrics", ",".join(metrics_of(capability)))), "--nvtx"),
             *(word for name in ranges for word in ("--nvtx-include", name)),
-            *(*_RAW_CSV, "--log-file", str(log), "--export", str(report), *command),
+            *(*_RAW_CSV, "--log-file", _literal(log), "--export", _literal(report), *command),
         ]
         finished = _run(arguments, printed, timeout_s, env)
         output = _read_text(printed)
@@ -93,7 +99,7 @@ def profile_ranges(
         if '"Kernel Name"' not in text and report.exists():
             # ncu prints its table last, so one that was stopped leaves only its report.
             with contextlib.suppress(NcuError):
-                text = _import(report)
+                text = _import(report, _RAW_CSV, import_s)
         if problem and (last_words := _last_words(output)):
             problem += f" Its last words: {last_words}"
         try:
@@ -116,19 +122,30 @@ def read_report(path: str | Path) -> Report:
     try:
         with path.open("rb") as file:
             is_binary = file.peek().startswith(_REPORT_MAGIC) or path.suffix.lower() in (".ncu-rep", ".ncu-repz")
-            return parse_report(_import(path) if is_binary else _decode(_within_limit(file)))
+            return parse_report(_import(path, _RAW_CSV) if is_binary else _decode(_within_limit(file)))
     except OSError as error:
         raise NcuError(f"cannot read {path}: {error.strerror}") from None
     except NcuError as error:
         raise NcuError(f"{path}: {error}") from None
 
 
-def _import(report: Path) -> str:
+def source_page(report: Path, index: int, timeout_s: float = _IMPORT_S) -> str:
+    """One launch's source lines, each with its instructions, as CSV."""
+    page = ("--csv", "--page", "source", "--print-source", "cuda,sass", "--print-units", "base")
+    return _import(report, (*page, "--launch-skip", str(index), "--launch-count", "1"), timeout_s)
+
+
+def _literal(path: Path) -> str:
+    """ncu expands macros such as %p in the names of the files that it writes."""
+    return str(path).replace("%", "%%")
+
+
+def _import(report: Path, page: Sequence[str], timeout_s: float = _IMPORT_S) -> str:
     # An import touches no GPU, and refuses --clock-control.
     with tempfile.TemporaryDirectory(prefix="fabench-ncu-") as scratch:
         printed = Path(scratch, "page.csv")
-        if not _run([*_NO_CONFIG, "--import", str(report.absolute()), *_RAW_CSV], printed, timeout_s=600):
-            raise NcuError("Nsight Compute did not finish importing the report in 10 minutes.")
+        if not _run([*_NO_CONFIG, "--import", str(report.absolute()), *page], printed, timeout_s):
+            raise NcuError(f"Nsight Compute did not finish importing the report in {timeout_s:g} s.")
         with printed.open("rb") as file:
             return _decode(_within_limit(file))
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from fabench.report.document import Cell, Column, Document, Room, Section, Table, shortened
 from fabench.report.figures import CROSSES_NOTE, CaseNames, figure_cell
+from fabench.report.profile import profile_notices
 from fabench.report.run_sections import describe_run
 from fabench.results import Estimate, Record, average
 from fabench.verdict import Change, Comparison
+from fabench.verdict.launch_changes import LaunchChange, launch_changes
 from fabench.verdict.slowdown import PAIRED_FLOOR_US
 
 
@@ -46,6 +48,7 @@ def _sections(comparison: Comparison) -> list[Section]:
     steady = [each for each in comparison.having("unchanged") if comparison.paired and each.metric == "latency_us"]
     return [
         _changes("Regressions", rule, names, interval, comparison.having("regressed")),
+        _launch_changes(comparison, names),
         _changes("Unsure", doubt, names, interval, comparison.having("unsure")),
         _changes("Improvements", "", names, interval, comparison.having("improved"), folded=True),
         _changes("Within the tolerance", "", names, interval, steady, folded=True),
@@ -72,6 +75,24 @@ def _changes(
     return Section(
         title, f"{caption} {names.caption}".strip(), Table(columns, rows), footnotes=footnotes, folded=folded
     )
+
+
+def _launch_changes(comparison: Comparison, names: CaseNames) -> Section:
+    """With a row for a time that changed though its launches did not, so that nobody looks there."""
+    columns = [Column("case", groups=True), Column("kernel", groups=True), Column("launch"), Column("what")]
+    rows = []
+    for change in sorted((each for each in comparison.changes if each.is_of_time), key=_size, reverse=True):
+        record = change.record
+        old, new = comparison.old.launches(record), comparison.new.launches(record)
+        if not (comparison.paired and old and new):
+            continue
+        found = launch_changes(old, new)
+        if not found and change.outcome in ("regressed", "improved"):
+            counted = " or counters" * bool(old.main.counters and new.main.counters)
+            found = [LaunchChange("all", f"no change in grids, registers, shared memory{counted}", "", "")]
+        rows += [[Cell(names.label(record.case)), Cell(record.kernel), *map(Cell, each)] for each in found]
+    table = Table([*columns, Column("old", True), Column("new", True)], rows)
+    return Section("What changed in the launches", table=table, footnotes=profile_notices(comparison.new))
 
 
 def _averages(comparison: Comparison) -> Section:

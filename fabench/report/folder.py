@@ -11,9 +11,10 @@ from fabench.report.junit import comparison_checks, render_junit, verdict_checks
 from fabench.report.markdown import render_markdown
 from fabench.report.page import render_html
 from fabench.report.plots import draw_plots
+from fabench.report.profile import profile_document, sweep_sections
 from fabench.report.verdict_sections import gates_section, remark_sections
 from fabench.results import Run, write_file, writing
-from fabench.results.ownership import COMPARISON_FILES, check_replaceable, free_path, own_plots
+from fabench.results.ownership import COMPARISON_FILES, PROFILE_PAGES, check_replaceable, free_path, own_plots
 from fabench.verdict import Comparison, Verdict
 
 
@@ -40,12 +41,15 @@ def write_reports(
     if run.suite.deployment:
         results += run_sections.case_sections(run)
         plots = [plot._replace(leads=False) for plot in plots]
+    causes, *launches = sweep_sections(run)
     sections = [
         *document.sections,
         run_sections.summary_section(run),
         Section("Speedup", plots=[plot for plot in plots if plot.leads]),
+        causes,
         *(section for section in results if not section.folded),
         run_sections.losses_section(run),
+        *launches,
         *remark_sections(verdict),
         *(replace(section, folded=True) for section in changes),
         gates_section(verdict),
@@ -65,6 +69,11 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
     check_replaceable(folder, COMPARISON_FILES)
     _write_pages(comparison_document(comparison), folder, "comparison")
     write_file(folder / "comparison.xml", render_junit(comparison.new.suite.name, list(comparison_checks(comparison))))
+
+
+def write_profile(run: Run, verdict: Verdict, folder: Path) -> None:
+    check_replaceable(folder, PROFILE_PAGES)
+    _write_pages(profile_document(run, verdict), folder, "profile")
 
 
 def _make_room(plots: Sequence[Plot], folder: Path) -> list[Plot]:

@@ -158,7 +158,7 @@ def losses_section(run: Run) -> Section:
             own, theirs = (figure_cell(metric, getattr(each, metric)) for each in (record, baseline))
             row.append(Cell(f"{own.text} ({theirs.text})", own.value) if own.text and theirs.text else own)
         rows.append(row)
-    caption = f"Each kernel's least speedup in each op. {names.caption}"
+    caption = f"Each kernel's least speedup in each op; `fabench profile` looks closer. {names.caption}"
     footnotes = [CROSSES_NOTE] if any(crosses_precisions(loss.record, loss.baseline) for loss in losses) else []
     title = _speed_title(run, "Where each kernel loses most")
     return Section(title, caption, Table(columns, rows), footnotes=footnotes, folded=True)

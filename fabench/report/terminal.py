@@ -14,6 +14,7 @@ from fabench.report.comparison_sections import comparison_document
 from fabench.report.document import Cell, Column, Document, Room, Section, Table, printable, shortened
 from fabench.report.figures import figure_cell
 from fabench.report.grid import MOST_ROWS, STYLES, grid_of
+from fabench.report.profile import sweep_sections
 from fabench.report.verdict_sections import failure_sections, gates_section, headline, remark_sections, verdict_sections
 from fabench.report.wrapping import fill
 from fabench.results import Run
@@ -28,6 +29,7 @@ def print_run(run: Run, verdict: Verdict, console: Console) -> None:
     _print(f"{run.suite.name}: {run_sections.describe_run(run)}", console, "bold")
     sections = [
         *(replace(section, footnotes=()) for section in tables),
+        sweep_sections(run)[0],
         *remark_sections(verdict),
         gates_section(verdict, doubtful_only=True),
         run_sections.summary_section(run),

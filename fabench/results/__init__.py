@@ -3,6 +3,7 @@
 from fabench.results.files import write_file, writing
 from fabench.results.info import FORMAT_VERSION, Environment, RunInfo
 from fabench.results.intervals import estimate_of
+from fabench.results.launches import KernelLaunch, LaunchCounters, LaunchProfile, SourceLine
 from fabench.results.merge import merge_runs
 from fabench.results.reader import read_run
 from fabench.results.record import (
@@ -27,12 +28,16 @@ __all__ = [
     "MIN_ROUNDS",
     "Environment",
     "Estimate",
+    "KernelLaunch",
+    "LaunchCounters",
+    "LaunchProfile",
     "Profile",
     "ProfileFigures",
     "Record",
     "Run",
     "RunInfo",
     "RunWriter",
+    "SourceLine",
     "Status",
     "average",
     "estimate_of",

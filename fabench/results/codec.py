@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from fabench.results.info import FORMAT_VERSION, RunInfo
+from fabench.results.launches import LaunchProfile
 from fabench.results.record import Profile, Record
 from fabench.suite import Case
 
 MAX_DEPTH = 64  # a kernel's `args` may take 32 levels
 _DIGITS = 6  # far finer than any timer or error here
+
+Line = Record | Profile | LaunchProfile
+_KINDS = {Record: "record", Profile: "profile", LaunchProfile: "launches"}
 
 
 class TooDeep(ValueError):
@@ -46,25 +50,27 @@ def decode_info(stored: dict[str, Any]) -> RunInfo:
     return RunInfo.model_validate(stored)
 
 
-def encode_line(item: Record | Profile) -> bytes:
-    kind = "record" if isinstance(item, Record) else "profile"
+def encode_line(item: Line) -> bytes:
+    kind = _KINDS[type(item)]
     fields = item.model_dump(exclude_defaults=True, exclude={"case"})
     line = {"type": kind, "case_id": item.case_id} | {name: _compact(value) for name, value in fields.items()}
     return json.dumps(line, separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 
-def decode_line(line: bytes, cases: Mapping[str, Case]) -> Record | Profile | None:
+def decode_line(line: bytes, cases: Mapping[str, Case]) -> Line | None:
     """None for a kind of line that a later version added. Raises ValueError for a damaged one."""
     fields = parse_json(line)
     if not isinstance(fields, dict) or "type" not in fields:
         raise ValueError("it has no `type`")
-    if fields["type"] not in ("record", "profile"):
+    if fields["type"] not in _KINDS.values():
         return None
     case = cases.get(str(fields.get("case_id")))
     if case is None:
         raise ValueError(f"the run's suite has no case {fields.get('case_id')!r}")
     if fields["type"] == "profile":
         return Profile.model_validate(fields)
+    if fields["type"] == "launches":
+        return LaunchProfile.model_validate(fields)
     return Record.model_validate(fields | {"case": case})
 
 

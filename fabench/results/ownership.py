@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fabench.errors import RunFolderError
 from fabench.results.files import writing
+from fabench.results.launches import LaunchProfile
 
 # How every release has begun each kind of report.
 _BEGINNINGS = {
@@ -19,6 +20,9 @@ _BEGINNINGS = {
     ".csv": rb"case_id,workload,",
 }
 COMPARISON_FILES = ("comparison.md", "comparison.html", "comparison.xml")
+PROFILE_PAGES = ("profile.md", "profile.html")
+PROFILES_FOLDER = "profiles"
+_PROFILE_FILE = re.compile(rf"{PROFILES_FOLDER}/[\w-]+\.(json|ncu-rep)")
 _PAGES = ("report.md", "report.html")
 _PLOT_LINK = re.compile(rb"^!\[.*\]\((plots/[\w-]+\.png)\)\r?$", re.MULTILINE)
 
@@ -45,6 +49,13 @@ def own_plots(folder: Path) -> list[Path]:
     linked = {folder / link.decode() for link in _PLOT_LINK.findall(markdown)}
     plots = (path for path in linked if path.is_file() and path.stat().st_size < len(page))
     return [path for path in plots if b';base64,%b"' % b64encode(path.read_bytes()) in page]
+
+
+def own_profile_files(folder: Path, profiles: Iterable[LaunchProfile]) -> set[Path]:
+    """The timelines, reports and pages that `fabench profile` has left. A stored name leads nowhere else."""
+    names = {name for each in profiles for name in (each.timeline, each.report) if name}
+    kept = {folder / name for name in names if _PROFILE_FILE.fullmatch(name) and (folder / name).is_file()}
+    return kept | set(filter(is_report, map(folder.joinpath, PROFILE_PAGES)))
 
 
 def free_path(path: Path, content: bytes | None = None) -> Path:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from fabench.errors import RunFolderError
 from fabench.results.codec import TooDeep, decode_info, decode_line, parse_json
 from fabench.results.info import FORMAT_VERSION, RunInfo
+from fabench.results.launches import LaunchProfile
 from fabench.results.record import Profile, Record
 from fabench.results.run import Run
 
@@ -23,7 +24,7 @@ MAX_LINE_BYTES = 16 * 2**20
 
 class Lines(NamedTuple):
     records: list[Record]
-    profiles: list[Profile]
+    profiles: list[Profile | LaunchProfile]
     whole_bytes: int  # where the last whole case or profile ends
 
 
@@ -59,7 +60,7 @@ def read_lines(folder: Path, info: RunInfo) -> Lines:
     cases = {case.case_id: case for case in info.suite.cases}
     kernel_counts = {workload.name: len(workload.kernels) for workload in info.suite.workloads}
     records: list[Record] = []
-    profiles: list[Profile] = []
+    profiles: list[Profile | LaunchProfile] = []
     open_case: list[Record] = []
     position = whole_bytes = 0
     for number, line in enumerate(_lines(path), start=1):
@@ -72,9 +73,9 @@ def read_lines(folder: Path, info: RunInfo) -> Lines:
             if not (line.endswith(b"\n") or isinstance(error, TooDeep)):
                 break
             raise RunFolderError(f"{path}:{number}: this line is damaged: {_cause(error)}") from None
-        if isinstance(item, Profile):
+        if isinstance(item, Profile | LaunchProfile):
             profiles.append(item)
-        if open_case and item is not None and (isinstance(item, Profile) or item.case_id != open_case[0].case_id):
+        if open_case and item is not None and not (isinstance(item, Record) and item.case_id == open_case[0].case_id):
             records += open_case
             open_case, whole_bytes = [], position - len(line)
         if isinstance(item, Record):

@@ -5,22 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from fabench.results.info import RunInfo
+from fabench.results.launches import LaunchProfile
 from fabench.results.record import Profile, ProfileFigures, Record
-from fabench.suite import Case
+from fabench.suite import Case, Suite
 
 
 class Run:
     """Of several records or profiles for one case and kernel, the last counts."""
 
     def __init__(
-        self, info: RunInfo, records: Iterable[Record], profiles: Iterable[Profile] = (), folder: Path | None = None
+        self,
+        info: RunInfo,
+        records: Iterable[Record],
+        profiles: Iterable[Profile | LaunchProfile] = (),
+        folder: Path | None = None,
     ) -> None:
         self.info = info
         self.suite = info.suite
         self.environment = info.environment
         self.folder = folder
         self.cases = info.selection.cases(info.suite)
-        self.profiles = {(profile.case_id, profile.kernel): profile for profile in profiles}
+        self._lines = lines = list(profiles)
+        self.profiles = {(each.case_id, each.kernel): each for each in lines if isinstance(each, Profile)}
+        self.launch_profiles = {(each.case_id, each.kernel): each for each in lines if isinstance(each, LaunchProfile)}
         self._selected = {case.case_id for case in self.cases}
         self._workloads = {workload.name: workload for workload in info.suite.workloads}
         self._records = {(record.case_id, record.kernel): self._joined(record) for record in records}
@@ -29,6 +36,15 @@ class Run:
 
     def record(self, case_id: str, kernel: str) -> Record | None:
         return self._records.get((case_id, kernel))
+
+    def launches(self, record: Record | None) -> LaunchProfile | None:
+        """The record's profile launch by launch, if it has one with a launch."""
+        profile = self.launch_profiles.get((record.case_id, record.kernel)) if record else None
+        return profile if profile and profile.launches else None
+
+    def under(self, suite: Suite) -> "Run":
+        """The same measurements, under a suite that has other gates."""
+        return Run(self.info.model_copy(update={"suite": suite}), self.records, self._lines, self.folder)
 
     def left_out(self, case: Case) -> bool:
         """Whether the user kept this case of the suite out of the run, with `--only` or `--shard`."""

@@ -12,9 +12,10 @@ from fabench.results.compatibility import changed_sources, differences
 from fabench.results.digests import edited_files
 from fabench.results.files import check_writable, write_file, writing
 from fabench.results.info import RunInfo
+from fabench.results.launches import LaunchProfile
 from fabench.results.locking import lock
-from fabench.results.ownership import check_replaceable, free_path, is_report, own_plots
-from fabench.results.reader import INFO_FILE, MAX_INFO_BYTES, RESULTS_FILE, read_info, read_lines
+from fabench.results.ownership import check_replaceable, free_path, is_report, own_plots, own_profile_files
+from fabench.results.reader import INFO_FILE, MAX_INFO_BYTES, RESULTS_FILE, read_info, read_lines, read_run
 from fabench.results.record import Profile, Record, with_statistics
 from fabench.results.run import Run
 from fabench.results.table import CSV_FILE
@@ -30,7 +31,7 @@ class RunWriter:
         self.info = info
         self._path = folder / RESULTS_FILE
         self._records: list[Record] = []
-        self._profiles: list[Profile] = []
+        self._profiles: list[Profile | LaunchProfile] = []
         if os.path.isfile(folder):
             raise RunFolderError(f"{folder} is a file, not a folder")
         with writing(self._path):
@@ -81,10 +82,10 @@ class RunWriter:
             self.info = self.info.model_copy(update={"loaded": {**self.info.loaded, **loaded}})
             write_file(self.folder / INFO_FILE, encode_info(self.info))
 
-    def add_profile(self, profile: Profile) -> None:
-        self.add_stored((), [Profile.model_validate_json(encode_line(profile))])
+    def add_profile(self, profile: Profile | LaunchProfile) -> None:
+        self.add_stored((), [type(profile).model_validate_json(encode_line(profile))])
 
-    def add_stored(self, records: Sequence[Record], profiles: Sequence[Profile]) -> None:
+    def add_stored(self, records: Sequence[Record], profiles: Sequence[Profile | LaunchProfile]) -> None:
         """Appends lines that were read from a run, as they are."""
         self._append(b"".join([*map(encode_line, records), *map(encode_line, profiles)]))
         self._records += records
@@ -121,7 +122,7 @@ class RunWriter:
         with writing(self.folder):
             if is_run:
                 taken.remove(self.folder / INFO_FILE)  # replaced last, so that a kill still leaves a run
-                for path in own_plots(self.folder):
+                for path in (*own_plots(self.folder), *self._profile_files()):
                     path.unlink()
             elif has_results:
                 shutil.copyfile(self._path, _kept(self._path))  # a rename would take the lock along
@@ -132,6 +133,13 @@ class RunWriter:
                     path.rename(_kept(path))
             os.ftruncate(self._file, 0)
         write_file(self.folder / INFO_FILE, info)
+
+    def _profile_files(self) -> set[Path]:
+        """Those that the run in the folder lists, as far as it can be read."""
+        try:
+            return own_profile_files(self.folder, read_run(self.folder).launch_profiles.values())
+        except RunFolderError:
+            return set()
 
     def _holds_a_run(self) -> bool:
         try:

@@ -13,6 +13,7 @@ from fabench.revisions import diff
 from fabench.revisions.checkout import commit_of
 from fabench.revisions.git import listed
 from fabench.runner.building import kernels_of
+from fabench.runner.launch_profiling import Effort
 from fabench.runner.pair import SIDES, Pair
 from fabench.runner.project import Project
 from fabench.runner.sides import Additions
@@ -43,7 +44,13 @@ class AbRun:
         return self._old.remarks + self._new.remarks
 
     def run(
-        self, selection: Selection, device: str | None, tolerance: float | None, out: Path | None, force: bool
+        self,
+        selection: Selection,
+        device: str | None,
+        tolerance: float | None,
+        out: Path | None,
+        force: bool,
+        profile: bool = True,
     ) -> tuple[Run, Run, float]:
         """The two runs, and the speed tolerance that holds on this device. Nothing is written to `out` before."""
         cases = selection.cases(self.suite)
@@ -59,7 +66,7 @@ class AbRun:
             environment = runner.environment
             info = RunInfo(environment=environment, settings=runner.settings, selection=selection, suite=pair.suite)
             with RunWriter(self._scratch / "both", info) as writer:
-                runner.sweep(writer)
+                runner.sweep(writer, pair.profiles if profile else lambda run, elapsed_s: ([], Effort()))
                 measured = writer.run()
         shared = {"paired": uuid.uuid4().hex, "problems": tuple(pair.problems(runner, self._changed, compared))[:3]}
         folder = out or self._scratch / "runs"
@@ -89,4 +96,6 @@ class AbRun:
                 twins = [record for name in names if (record := measured.record(case.case_id, name))]
                 records = [self._pair.record(twins, each, side) for each in self.suite.workload(case.workload).kernels]
                 writer.add_case([self._additions.excused(each) for each in records] if side == "old" else records)
+            for profile in self._pair.launch_profiles(measured, side):
+                writer.add_profile(profile)
             return writer.run()

@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fabench.errors import MachineError, SuiteError
-from fabench.results import Environment, Profile, Record
+from fabench.errors import FabenchError, MachineError, SuiteError
+from fabench.results import Environment, LaunchProfile, Profile, Record
 from fabench.results.compatibility import changed_sources
 from fabench.results.digests import edited_files
 from fabench.revisions.checkout import Revision
 from fabench.runner.case_runner import CaseRunner
+from fabench.runner.launch_profiling import Effort, LaunchProfiler
 from fabench.runner.loaded import edited, is_cached, named_sources
 from fabench.runner.precompile import precompile
 from fabench.runner.process import Worker, WorkerLost
 from fabench.runner.profiling import profile_records
-from fabench.runner.progress import SweepProgress
+from fabench.runner.progress import SweepProgress, remark
 from fabench.runner.protocol import Describe, Explore, Load, LoadMods, Problem, Space
 from fabench.runner.sources import code_sources, input_sources
 from fabench.runner.sweep import Executor
@@ -91,6 +92,19 @@ class DeviceRunner(Executor):
         self.close()  # Nsight Compute needs the GPU and its memory to itself
         self._refuse_edits()
         return profile_records(self._suite, records, self.environment, self._device)
+
+    def profile_launches(self, records: Sequence[Record], effort: Effort) -> list[LaunchProfile]:
+        profiler = LaunchProfiler(self._suite, self.environment, self._device, self._revisions, effort)
+        try:
+            self._refuse_edits()
+            profiler.trace(records, self._workers)
+        except FabenchError as error:
+            if effort.folder:
+                raise
+            remark(f"not profiled: {error}")  # nobody asked for it, and the times stand
+            return []
+        self.close()  # Nsight Compute needs the GPU and its memory to itself
+        return profiler.count()
 
     def compile(self, cases: Sequence[Case], progress: SweepProgress) -> None:
         if self.environment.device == "cuda":

@@ -1,17 +1,22 @@
 """Two revisions on one device: every kernel gets a twin from each, and the twins are timed in alternation."""
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
-from fabench.results import Record
+from fabench.results import LaunchProfile, Record, Run
 from fabench.revisions import diff
 from fabench.runner.building import command_of, kernels_of
 from fabench.runner.device_runner import DeviceRunner
+from fabench.runner.launch_profiling import Effort
 from fabench.runner.sides import Side
 from fabench.runner.twins import Twins
 from fabench.suite import Case, KernelSpec, Suite
+from fabench.verdict.slowdown import outcome_of, paired_cost, paired_tolerance
 
 SIDES = ("old", "new")
+_MOST_TRACED, _MOST_COUNTED = 8, 2  # pairs of twins
+_PROFILING_S = 40.0  # enough to start Nsight Compute once for each side
 
 
 class Pair:
@@ -33,6 +38,27 @@ class Pair:
         """Out of those of one case, and under the kernel's own name."""
         record = next(each for each in records if each.kernel == _twin(kernel, side))
         return record.model_copy(update={"kernel": kernel, "baseline": self._baselines[record.case.workload]})
+
+    def profiles(self, run: Run, elapsed_s: float) -> tuple[list[Record], Effort]:
+        """Timelines of the twins whose times differ most, and for the worst regressions counters too."""
+        tolerance = self.twins.tolerance_on(run.environment.device)
+        twins = []
+        for case, names in product(run.cases, self.twins.pairs):
+            old, new = (run.record(case.case_id, name) for name in names)
+            if old and new and (cost := paired_cost(old.samples_us, new.samples_us)):
+                has_regressed = outcome_of(cost, paired_tolerance(old.samples_us, tolerance)) == "regressed"
+                twins.append((has_regressed, max(cost.value, 1 / cost.value), (new, old)))
+        twins = sorted(twins, key=lambda each: each[:2], reverse=True)[:_MOST_TRACED]
+        counted = min(_MOST_COUNTED, sum(has_regressed for has_regressed, *_ in twins))
+        records = [record for *_, both in twins for record in both]
+        return records, Effort(seconds=max(_PROFILING_S, elapsed_s / 4), counted=2 * counted)
+
+    def launch_profiles(self, run: Run, side: str) -> Iterator[LaunchProfile]:
+        """Those of one side, under the kernels' own names."""
+        names = {_twin(kernel, side): kernel for kernel in self._kernels}
+        for profile in run.launch_profiles.values():
+            if profile.kernel in names:
+                yield profile.model_copy(update={"kernel": names[profile.kernel]})
 
     def problems(self, runner: DeviceRunner, changed: Collection[Path], kernels: Collection[str]) -> Iterator[str]:
         """Signs that the two revisions have run the same code so far, where their sources differ."""

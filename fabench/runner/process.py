@@ -45,10 +45,13 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, *([] if searched else ["-P"]), "-m", module]
 
 
-def worker_environment() -> dict[str, str]:
+def worker_environment(revision: Revision | None = None) -> dict[str, str]:
     """Both of fused_mqa's reroutes are off, so that a record describes the kernel that it names."""
     environment = {name: value for name, value in os.environ.items() if name != "FLASH_ATTN_VERSION"}
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # Triton's interpreter would keep a second core spinning
+    environment.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would announce each start and stop
+    if revision:
+        environment |= {"PYTHONDONTWRITEBYTECODE": "1", **revision.variables}
     return environment | {"FUSED_MQA_FALLBACK": "0", "PYTHONUNBUFFERED": "1"}
 
 
@@ -75,7 +78,7 @@ class Worker:
                 [*python_command("fabench.runner.worker"), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results, whatever a kernel prints
-                env=worker_environment() | ({"PYTHONDONTWRITEBYTECODE": "1", **revision.variables} if revision else {}),
+                env=worker_environment(revision),
                 pass_fds=[theirs.fileno()],
                 process_group=self._group.id,
             )

@@ -6,6 +6,7 @@ import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fabench import ncu
 from fabench.results import Environment, Profile, Record
@@ -23,20 +24,29 @@ def profile_records(
     if environment.device != "cuda":
         yield from (_failed(record, "Nsight Compute needs a GPU, and the device is a CPU.") for record in records)
         return
-    # ncu either flushes the caches before every launch or before none; and a user's function shares no process.
     groups = defaultdict(list)
     for number, record in enumerate(records):
-        owner = record.kernel if suite.kernel(record.kernel).call else ""
-        groups[record.case.l2, owner].append(ProfileJob(f"fabench_{number}", record))
-    for (l2, _), jobs in sorted(groups.items()):
+        groups[process_key(suite, record)].append(ProfileJob(f"fabench_{number}", record))
+    for _, jobs in sorted(groups.items()):
         while jobs:
-            profiles = _profile(Open(suite, device), jobs, environment.capability or "", flush_caches=l2 == "cold")
-            yield from profiles
-            jobs = jobs[len(profiles) :]
+            results = run_jobs(Open(suite, device), jobs, capability=environment.capability or "")
+            for job, result in zip(jobs, results, strict=False):
+                yield _failed(job.record, result) if isinstance(result, str) else _summed(job.record, result)
+            jobs = jobs[len(results) :]
 
 
-def _profile(opening: Open, jobs: list[ProfileJob], capability: str, *, flush_caches: bool) -> list[Profile]:
-    """The profiles of the leading jobs, up to and including one that ended the process."""
+def process_key(suite: Suite, record: Record) -> tuple[str, str]:
+    """ncu either flushes the caches before every launch or before none; and a user's function shares no process."""
+    spec = suite.kernel(record.kernel)
+    return record.case.l2, (spec.variant_of or record.kernel) if spec.call else ""
+
+
+def run_jobs(opening: Open, jobs: Sequence[ProfileJob], **options: Any) -> list[list[ncu.Launch] | str]:
+    """Each job's launches, or why it has none, up to and including a job that ended the process.
+
+    `options` are those of `ncu.profile_ranges`.
+    """
+    options.setdefault("timeout_s", _START_S + opening.suite.timeout_s * len(jobs))
     with tempfile.NamedTemporaryFile(prefix="fabench-jobs-") as plan:
         pickle.dump((opening, jobs), plan)
         plan.flush()
@@ -46,26 +56,25 @@ def _profile(opening: Open, jobs: list[ProfileJob], capability: str, *, flush_ca
             result = ncu.profile_ranges(
                 [*python_command("fabench.runner.worker.profiled"), plan.name],
                 [job.name for job in jobs],
-                env=worker_environment(),
-                timeout_s=_START_S + opening.suite.timeout_s * len(jobs),
-                flush_caches=flush_caches,
-                capability=capability,
+                env=worker_environment(opening.revision),
+                flush_caches=jobs[0].record.case.l2 == "cold",
+                **options,
             )
         except ncu.NcuError as error:
-            return [_failed(job.record, str(error)) for job in jobs]
-    profiles = []
+            return [str(error)] * len(jobs)
+    results: list[list[ncu.Launch] | str] = []
     for job in jobs:
-        record = job.record
         if failed_mark(job) in result.output:
-            profiles.append(_failed(record, result.output.partition(failed_mark(job))[2].partition("\n")[0]))
+            results.append(result.output.partition(failed_mark(job))[2].partition("\n")[0])
         elif finished_mark(job) not in result.output:
-            return [*profiles, _failed(record, result.problem or "The profiled process ended during this call.")]
-        elif job.name not in result.launches:
-            profiles.append(_failed(record, result.problem or "Nsight Compute saw no launch in this call."))
+            return [*results, result.problem or "The profiled process ended during this call."]
         else:
-            counters = dataclasses.asdict(ncu.summarise(result.launches[job.name]))
-            profiles.append(Profile(case_id=record.case_id, kernel=record.kernel, **counters))
-    return profiles
+            results.append(result.launches.get(job.name) or result.problem or "Nsight Compute saw no launch here.")
+    return results
+
+
+def _summed(record: Record, launches: Sequence[ncu.Launch]) -> Profile:
+    return Profile(case_id=record.case_id, kernel=record.kernel, **dataclasses.asdict(ncu.summarise(launches)))
 
 
 def _failed(record: Record, reason: str) -> Profile:

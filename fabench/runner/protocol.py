@@ -149,8 +149,25 @@ class Explore:
     kernel: str
 
 
+@dataclass(frozen=True)
+class Trace:
+    """Runs a record's call under PyTorch's profiler. Its result is the `Timeline`, or a `Problem`.
+
+    The worker's launches are slower from then on, so it must time nothing more.
+    """
+
+    record: Record
+
+
+@dataclass(frozen=True)
+class Timeline:
+    trace: bytes  # in Chrome's JSON format
+    calls: int
+    local_bytes: dict[tuple[int, ...], int]  # per thread, by a launch's grid, block and registers
+
+
 CaseRequest = Slice | Energy | Loop | Conclude  # of a case that has been entered
-Request = Open | Describe | Load | LoadMods | Compile | Measure | Enter | CaseRequest | Leave | Probe | Explore
+Request = Open | Describe | Load | LoadMods | Compile | Measure | Enter | CaseRequest | Leave | Probe | Explore | Trace
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fabench.results import Record, Run
+from fabench.suite import SPEEDUP_METRICS
+from fabench.verdict.diagnosis import diagnose
+from fabench.verdict.gates import judge_gate
 from fabench.verdict.limits import BANK_CONFLICT_PCT, at_hbm_peak
+from fabench.verdict.profiled_call import Call, call_of
 
 _MORE_BYTES = 1.15
 _BYTES_MATTER_PCT = 50  # of the HBM peak
 _SHORT_CALL_US = 50  # in which one more launch shows
 _FEWER_POINTS = 3
 _SLOWER_CLOCK = 0.97
+_LOSS = 0.97  # a speedup under which a profile can tell why
+_MOST_EXPLAINED = 6
+_OF_SPEED = (*SPEEDUP_METRICS, "latency_us", "tflops", "effective_gbps", "effective_pct")
 
 
 class Loss(NamedTuple):
@@ -28,17 +35,47 @@ def worst_cases(run: Run) -> list[Loss]:
             groups[record.kernel, record.case.op].append(record)
     worst = sorted((min(records, key=_speedup) for records in groups.values()), key=_speedup)
     pairs = ((record, run.record(record.case_id, record.baseline)) for record in worst)
-    return [Loss(record, baseline, likely_reason(record, baseline)) for record, baseline in pairs if baseline]
+    return [
+        Loss(each, baseline, likely_reason(each, baseline, call_of(run, each))) for each, baseline in pairs if baseline
+    ]
 
 
-def likely_reason(record: Record, baseline: Record) -> str:
+def losses_to_explain(run: Run) -> list[list[Record]]:
+    """The worst case of each failed gate on speed, then the worst losses. Each has the record that it lost to."""
+    losses = [[record, baseline] for record, baseline, _ in worst_cases(run) if _is_clear_loss(record)]
+    chosen: dict[tuple[str, str], list[Record]] = {}
+    for record, *rival in [] if run.suite.deployment else [*_failed_gates(run), *losses]:
+        if record.timing in ("graph", "eager") and not run.suite.kernel(record.kernel).is_peer:
+            chosen.setdefault((record.case_id, record.kernel), [record, *rival])
+    return list(chosen.values())[:_MOST_EXPLAINED]
+
+
+def _is_clear_loss(record: Record) -> bool:
+    return _speedup(record) < _LOSS and (record.speedup_high or 0) < 1
+
+
+def _failed_gates(run: Run) -> Iterator[list[Record]]:
+    for workload in run.suite.workloads:
+        for gate in (each for each in workload.gates if each.metric in _OF_SPEED):
+            result = judge_gate(run, workload, gate)
+            if result.outcome == "failed" and result.estimate and (worst := result.worst):
+                names = dict.fromkeys([gate.kernel, worst.best or gate.vs or workload.baseline])
+                records = (run.record(worst.case.case_id, name) for name in names)
+                yield [record for record in records if record and record.status == "ok"]
+
+
+def likely_reason(record: Record, baseline: Record, call: Call | None = None) -> str:
     """Each figure stands before the baseline's. Nothing is said of a CPU's times, or a whole model's."""
     if record.timing == "wall":
         return ""
     if _speedup(record) >= 1:
         return "; ".join(["No loss", *_limits(record, baseline)]) + "."
+    if call and (diagnosis := diagnose(call)).cause:
+        return f"{diagnosis.finding.partition(': ')[0].removesuffix('.')}."
     causes = list(_causes(record, baseline))[:2] or list(_limits(record, baseline))
-    if absent := [each.kernel for each in (record, baseline) if each.profile_status != "ok"]:
+    if call:
+        causes.append("no fault shows in its " + ("counters" if call.main.counters else "timeline"))
+    elif absent := [each.kernel for each in (record, baseline) if each.profile_status != "ok"]:
         remark = "neither was profiled here" if absent[1:] else f"{absent[0]} was not profiled here"
         causes.append(remark if causes else f"unknown: {remark}")
     text = "; ".join(causes) or "nothing stands out in the two profiles"

@@ -25,3 +25,11 @@ def count(number: int, noun: str) -> str:
 
 def four_digits(value: float) -> str:
     return f"{value:#.4g}".removesuffix(".")
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB" if size >= 1e7 else f"{size / 1e6:.2g} MB"
+
+
+def microseconds(time_us: float) -> str:
+    return f"{time_us:,.0f} us" if time_us >= 100 else f"{time_us:.1f} us"

@@ -1,15 +1,18 @@
 import fcntl
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from fabench import ncu
 from fabench.results import Environment, Record
+from fabench.revisions.checkout import Revision
 from fabench.runner import precompile
 from fabench.runner.process import Worker
 from fabench.runner.profiling import profile_records
-from fabench.runner.protocol import ProfileJob, failed_mark, finished_mark
+from fabench.runner.protocol import Open, ProfileJob, failed_mark, finished_mark
 from fabench.runner.worker import profiled
 from fabench.suite import parse_suite
 from tests.inputs.cases import CPU, NO_SUITE, small_case
@@ -124,3 +127,18 @@ def test_the_compiling_workers_share_the_jobs_and_have_ended_on_return(monkeypat
         precompile.variants(VARIANTS, VARIANTS.cases)
     )
     assert [worker.usable for worker in {worker for worker, _ in answered}] == [False, False]
+
+
+@pytest.mark.long
+def test_the_profiled_process_runs_the_revision_that_it_is_given(tmp_path):
+    for name in ("old", "tree"):
+        (tmp_path / name).mkdir()
+        source = f"def loud(q, k, v, **keywords): print('code of {name}')"
+        suite = write_suite(tmp_path / name, source, {"loud": ""})
+    opening = Open(suite, "cpu", Revision("old", None, tmp_path / "tree", tmp_path / "old"))
+    with open(tmp_path / "plan", "wb") as plan:
+        pickle.dump((opening, [ProfileJob("job", record("loud", suite.cases[0]))]), plan)
+        plan.flush()
+        fcntl.flock(plan, fcntl.LOCK_EX)
+        output = subprocess.check_output([sys.executable, "-m", profiled.__name__, plan.name], text=True)
+    assert output.splitlines() == ["code of old", "code of old", "job finished"]

@@ -12,12 +12,13 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util import ActorPool
 
 from fabench.errors import FabenchError, MachineError
-from fabench.results import Profile, Record
+from fabench.results import LaunchProfile, Profile, Record
 from fabench.results.digests import edited_files, project_folder
 from fabench.runner.executors.connection import cluster_address, connected
 from fabench.runner.executors.devices import shared_environment
 from fabench.runner.executors.shipment import Shipment
 from fabench.runner.executors.station import Place, Station
+from fabench.runner.launch_profiling import Effort
 from fabench.runner.progress import SweepProgress, remark
 from fabench.runner.sources import git_commit
 from fabench.runner.sweep import Executor
@@ -121,6 +122,16 @@ class RayExecutor(Executor):
             except _Lost:
                 self._replace(actor)
         raise MachineError("two workers were lost while they profiled. The times are stored; go on with --resume")
+
+    def profile_launches(self, records: Sequence[Record], effort: Effort) -> list[LaunchProfile]:
+        """Nobody asked for these, so a worker that is lost meanwhile costs only them."""
+        if (actor := next(iter(self._places), None)) is None:
+            return []
+        try:
+            return _result(actor.profile_launches.remote(records, effort))
+        except _Lost:
+            self._replace(actor)
+            return []
 
     def close(self) -> None:
         self._stack.close()

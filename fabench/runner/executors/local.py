@@ -7,10 +7,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from fabench.errors import FabenchError, MachineError
-from fabench.results import Profile, Record
+from fabench.results import LaunchProfile, Profile, Record
 from fabench.results.compatibility import changed_sources
 from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.executors.devices import shared_environment
+from fabench.runner.launch_profiling import Effort
 from fabench.runner.loaded import named_sources
 from fabench.runner.process import Worker
 from fabench.runner.progress import SweepProgress, remark
@@ -75,6 +76,9 @@ class LocalExecutor(Executor):
     def profile(self, records: Sequence[Record]) -> Iterator[Profile]:
         """On one device: counters do not depend on the card, and profilers on one machine wait for each other."""
         return self._runners[0].profile(records)
+
+    def profile_launches(self, records: Sequence[Record], effort: Effort) -> list[LaunchProfile]:
+        return self._runners[0].profile_launches(records, effort)
 
     def close(self) -> None:
         with self._starting:

@@ -8,9 +8,10 @@ import ray
 
 from fabench.errors import MachineError
 from fabench.lifetime import scratch_folder
-from fabench.results import Environment, Profile, Record
+from fabench.results import Environment, LaunchProfile, Profile, Record
 from fabench.runner.device_runner import DeviceRunner
 from fabench.runner.executors.shipment import Shipment
+from fabench.runner.launch_profiling import Effort
 from fabench.runner.precompile import precompile
 from fabench.runner.progress import remark
 from fabench.suite import Case
@@ -52,6 +53,9 @@ class Station:
 
     def profile(self, records: Sequence[Record]) -> list[Profile]:
         return list(self._runner.profile(records))
+
+    def profile_launches(self, records: Sequence[Record], effort: Effort) -> list[LaunchProfile]:
+        return self._runner.profile_launches(records, effort)
 
     def close(self) -> None:
         self._runner.close()

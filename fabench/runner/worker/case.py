@@ -19,7 +19,7 @@ from fabench.runner.protocol import Done, Dropped, Enter, Measure, Notice, Runni
 from fabench.runner.worker.device import is_healthy
 from fabench.suite import Suite
 
-_COPIES_MEMORY_SHARE = 0.2
+COPIES_MEMORY_SHARE = 0.2
 _PLACEMENTS_MEMORY_SHARE = 0.16  # of what is free, so that every later process finds some
 
 
@@ -100,7 +100,7 @@ class CaseRun:
             placement_bytes = int(
                 _PLACEMENTS_MEMORY_SHARE * torch.cuda.mem_get_info(self._device)[0] / len(self._figures)
             )
-        return Rotation(inputs, gpu.L2_cache_size, int(_COPIES_MEMORY_SHARE * gpu.total_memory), placement_bytes)
+        return Rotation(inputs, gpu.L2_cache_size, int(COPIES_MEMORY_SHARE * gpu.total_memory), placement_bytes)
 
     def _drop(self, kernel: str, status: Status, reason: str) -> None:
         self._notify(Dropped(self._record(kernel, status).failed(status, reason)))

@@ -9,18 +9,25 @@ import threading
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import nvtx
-import torch
 
+from fabench.revisions.imports import enter
 from fabench.runner.protocol import ProfileJob, failed_mark, finished_mark
-from fabench.runner.worker.device import is_healthy, release_memory, take_device
 from fabench.suite import Suite
+
+if TYPE_CHECKING:
+    import torch
 
 
 def main(plan: Path) -> None:
     opening, jobs = pickle.loads(plan.read_bytes())
     threading.Thread(target=_end_with_sweep, args=[os.open(plan, os.O_RDONLY)], daemon=True).start()
+    if opening.revision is not None:
+        enter(opening.revision)
+    from fabench.runner.worker.device import take_device  # only now, since it imports torch
+
     device = take_device(opening.device)
     # Replaying a launch saves and restores all device memory, so only one case's tensors exist at a time.
     for _, jobs_of_case in groupby(jobs, key=lambda job: job.record.case_id):
@@ -32,12 +39,13 @@ def _end_with_sweep(plan: int) -> None:
     os._exit(1)
 
 
-def _run_case(suite: Suite, jobs: Sequence[ProfileJob], device: torch.device) -> None:
+def _run_case(suite: Suite, jobs: Sequence[ProfileJob], device: "torch.device") -> None:
     # Only now: Triton reads TRITON_INTERPRET on import.
     from fabench.check.faults import describe_error
     from fabench.contenders import load_contender
     from fabench.inputs.generate import make_inputs
     from fabench.measure.replay import synchronize
+    from fabench.runner.worker.device import is_healthy, release_memory
 
     inputs = make_inputs(suite, jobs[0].record.case, device)
 

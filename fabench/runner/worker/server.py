@@ -20,6 +20,7 @@ from fabench.runner.worker.device import is_healthy, release_memory
 from fabench.runner.worker.machine import describe_machine, open_nvml
 from fabench.runner.worker.probing import answer_probe
 from fabench.runner.worker.space import space_of
+from fabench.runner.worker.tracing import answer_trace
 from fabench.suite import Suite
 
 
@@ -47,6 +48,9 @@ class Server:
                 return self._tidied(self._compile(request))
             case Explore(), _:
                 return self._tidied(self._explore(request))
+            case protocol.Trace(record), _:
+                self._notify(Running(record.kernel))
+                return self._tidied(answer_trace(self._suite, record, self._device))
             case protocol.Measure(), _:
                 return self._tidied(self._measure_model(request))
             case protocol.Enter(), _:
