@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fused_mqa import api
 from fused_mqa.call import checks
+from fused_mqa.call.features import tensors_of
 from fused_mqa.call.problem import Bounds, Problem
 from fused_mqa.call.storage import E4M3, Cached, Descales, Packing
 from fused_mqa.common import devices
@@ -24,6 +25,7 @@ from fused_mqa.dispatch.planner import Planner
 from fused_mqa.dispatch.routes import Copied, InPlace
 from fused_mqa.prefill.staging import LEAST_TOKENS
 
+_PER_REQUEST = {*tensors_of("cache", "descales"), "qv"}
 _FROM_THE_STEP = {"cu_seqlens_q", "max_seqlen_q", "cache_seqlens", "out", "k", "v"}
 
 
@@ -50,7 +52,7 @@ def warm_up(
         _spread(1, len(k_cache)) if page_table is None else [checks.check_tensor("page_table", page_table).shape[-1]]
     )
     q, numbers = k_cache.new_empty(1, heads, k_cache.shape[3], dtype=dtype), k_cache.new_zeros(2, dtype=torch.int32)
-    one = {name: x[:1] if isinstance(x, Tensor) and name != "sinks" else x for name, x in options.items()}
+    one = {name: x[:1] if isinstance(x, Tensor) and name in _PER_REQUEST else x for name, x in options.items()}
     one |= {"cu_seqlens_q": numbers, "max_seqlen_q": 1, "cache_seqlens": numbers[:1], "page_table": numbers[None]}
     model = checks.checked(api.cached_problem(q, k_cache, v_cache, one))
     planner = Planner(model)

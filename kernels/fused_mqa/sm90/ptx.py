@@ -137,7 +137,7 @@ def load_acquire(word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def narrow(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """`x.to(dtype)` here and now. A plain conversion sinks to its use, and holds twice the registers until then."""
+    """`x.to(dtype)` here and now. A plain conversion moves to its use, and holds twice the registers until then."""
     code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype.is_fp16() else "cvt.rn.bf16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(code, "=r,r,r", [x], dtype=dtype.value, is_pure=False, pack=2)
 
