@@ -223,13 +223,13 @@ def _pieces(
         raise ValueError(f"rows must lie in [0, {q_len}), the positions of q")
     shift = kv_len - q_len
     positions = shift + (torch.arange(q_len, device=q.device) if rows is None else rows.to(q.device))
-    stride_row = max(1, min(len(indices), _CHUNK_ELEMENTS // max(1, heads * kv_len)))
-    batch_step = max(1, _CHUNK_ELEMENTS // max(1, kv_len * max(heads * stride_row, kv_heads * head_dim)))
-    for b in range(0, batch, batch_step):
-        batches = slice(b, b + batch_step)
+    rows_at_once = max(1, min(len(indices), _CHUNK_ELEMENTS // max(1, heads * kv_len)))
+    batch_at_once = max(1, _CHUNK_ELEMENTS // max(1, kv_len * max(heads * rows_at_once, kv_heads * head_dim)))
+    for b in range(0, batch, batch_at_once):
+        batches = slice(b, b + batch_at_once)
         keys, values = (x[batches].transpose(1, 2).to(_working_dtype(q)).contiguous() for x in (k, v))
-        for r in range(0, len(indices), stride_row):
-            chunk = slice(r, r + stride_row)
+        for r in range(0, len(indices), rows_at_once):
+            chunk = slice(r, r + rows_at_once)
             first = 0 if left < 0 else max(0, min(indices[chunk]) + shift - left)
             end = kv_len if right < 0 else min(kv_len, max(indices[chunk]) + shift + right + 1)
             if attention_chunk:
