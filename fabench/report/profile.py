@@ -11,6 +11,7 @@ from fabench.report.run_sections import crosses_baseline, describe_run
 from fabench.report.verdict_sections import failure_sections, headline, remark_sections
 from fabench.results import KernelLaunch, Run, SourceLine
 from fabench.results.launches import function_name
+from fabench.suite import KernelSpec
 from fabench.verdict import Verdict
 from fabench.verdict.diagnosis import diagnose
 from fabench.verdict.losses import losses_to_explain
@@ -51,9 +52,19 @@ def sweep_sections(run: Run) -> list[Section]:
     causes = diagnosis_section(run, losers)
     causes = replace(causes, title="Why it loses", items=profile_notices(run))
     if losers:
-        flags = shlex.join(["--only", losers[0].record.case_id, "--kernel", losers[0].record.kernel])
+        flags = shlex.join(
+            ["--only", losers[0].record.case_id, "--kernel", _as_flag(run.suite.kernel(losers[0].record.kernel))]
+        )
         causes = replace(causes, footnotes=[*causes.footnotes, f"For a timeline too: fabench profile SUITE {flags}"])
     return [causes, *(replace(section, folded=True) for section in detail_sections(run, calls_of(run)))]
+
+
+def _as_flag(spec: KernelSpec) -> str:
+    """The suite's file does not know a kernel that came from the command line."""
+    if spec.relative_to == "suite":
+        return spec.name
+    functions = {spec.name: spec.call, "plan": spec.plan, "prepare": spec.prepare}
+    return ",".join(f"{role}={function}" for role, function in functions.items() if function)
 
 
 def profile_notices(run: Run) -> list[str]:

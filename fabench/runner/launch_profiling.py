@@ -71,20 +71,11 @@ class LaunchProfiler:
                 break
             workers.keep_only(self._suite.workload(record.case.workload).kernels)
             job = ProfileJob(f"{_call_name(record).replace('-', '_')}_{number}", record)
-            profile = LaunchProfile(case_id=record.case_id, kernel=record.kernel)
-            result = self._timeline(record, workers)
-            fields: dict[str, object]
-            if isinstance(result, Problem):
-                fields = {"status": "failed", "reason": f"No timeline: {result.message}"}
-            elif launches := read_launches(result.trace, result.calls, result.local_bytes):
-                launches = within(launches, record.latency_us or 0) if record.timing == "eager" else launches
-                fields = {"launches": launches, "timeline": self._keep(f"{_call_name(record)}.json", result.trace)}
-                if self._effort.counted is None or number < self._effort.counted:
-                    self._jobs.append(job)
-                    fields["reason"] = NO_TIME
-            else:
-                fields = {"status": "failed", "reason": "No timeline: PyTorch's profiler saw no launch on the GPU."}
-            self._profiles[job.name] = profile.model_copy(update=fields)
+            profile = self._traced(record, self._timeline(record, workers))
+            if profile.launches and (self._effort.counted is None or number < self._effort.counted):
+                self._jobs.append(job)
+                profile = profile.model_copy(update={"reason": NO_TIME})  # until it is counted
+            self._profiles[job.name] = profile
 
     def count(self) -> list[LaunchProfile]:
         """Peers come last, in a process of their own, so that a lack of time costs their counters first."""
@@ -118,6 +109,7 @@ class LaunchProfiler:
     def _timeline(self, record: Record, workers: Workers) -> Timeline | Problem:
         worker = workers.of(record.kernel)
         timer = threading.Timer(min(self._left_s(), threading.TIMEOUT_MAX), worker.kill)
+        timer.daemon = True
         timer.start()
         try:
             return worker.ask(Trace(record))
@@ -125,6 +117,24 @@ class LaunchProfiler:
             return Problem(str(error) if self._left_s() > 0 else "there was no time left.")
         finally:
             timer.cancel()
+
+    def _traced(self, record: Record, result: Timeline | Problem) -> LaunchProfile:
+        def failed(reason: str) -> LaunchProfile:
+            return LaunchProfile(
+                case_id=record.case_id, kernel=record.kernel, status="failed", reason=f"No timeline: {reason}"
+            )
+
+        if isinstance(result, Problem):
+            return failed(result.message)
+        try:
+            launches = read_launches(result.trace, result.calls, result.local_bytes)
+        except (ValueError, KeyError) as error:
+            return failed(f"the trace of PyTorch's profiler cannot be read ({type(error).__name__}: {error}).")
+        if not launches:
+            return failed("PyTorch's profiler saw no launch on the GPU.")
+        launches = within(launches, record.latency_us or 0) if record.timing == "eager" else launches
+        timeline = self._keep(f"{_call_name(record)}.json", result.trace)
+        return LaunchProfile(case_id=record.case_id, kernel=record.kernel, launches=launches, timeline=timeline)
 
     def _count(self, opening: Open, jobs: Sequence[ProfileJob], once_each: bool) -> int:
         """Runs one process of ncu, and says how many of the jobs that has settled."""

@@ -1,10 +1,14 @@
 """What a sweep and `ab` profile by themselves."""
 
+import re
+import shlex
 import subprocess
 
 import pytest
 
 from fabench.results import read_run
+from fabench.runner.protocol import Timeline
+from tests.profile import stored_gpu
 from tests.profile.stored_gpu import NO_PERMISSION
 
 
@@ -59,6 +63,20 @@ def test_a_refusal_of_counters_fails_no_sweep(gpu, sweep, suite_of):
     gpu.refusal = NO_PERMISSION
     report = sweep(suite_of("few-programs", baseline="fa3"))
     assert "Too few programs" in report and "ERR_NVGPUCTRPERM" in report
+
+
+@pytest.mark.parametrize("trace", [b'{"traceEvents": [', b'{"traceEvents": []}', b"{}"])
+def test_nor_does_a_trace_that_is_damaged_or_empty(sweep, suite_of, monkeypatch, trace):
+    monkeypatch.setattr(stored_gpu, "timeline", lambda name: Timeline(trace, 3, {}))
+    assert "No timeline: " in sweep(suite_of("spills", baseline="fa3"))
+
+
+def test_the_report_gives_a_command_that_profiles_the_worst_loss(sweep, suite_of, run_fabench, monkeypatch):
+    monkeypatch.setitem(stored_gpu.CALLS, "decode-mine", stored_gpu.CALLS["spills"])
+    monkeypatch.setattr(stored_gpu, "timeline", lambda name, timeline=stored_gpu.timeline: timeline("spills"))
+    suite = suite_of("none")
+    command = re.search("fabench (profile SUITE .*)", sweep(suite, "--kernel", "mine=decode.py:attend"))[1]
+    assert "mine on decode" in run_fabench(*shlex.split(command.replace("SUITE", str(suite)))).stdout
 
 
 def test_the_causes_survive_a_merge(sweep, suite_of, run_fabench, tmp_path):
