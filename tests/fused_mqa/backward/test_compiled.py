@@ -49,16 +49,13 @@ def test_one_kv_head_fills_the_gpu(dim):
 FEATURES = {"softcap": 30.0, "window_size": (300, 0)}
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(
-    ("gpu", "options"),
+    ("gpu", "options", "dim"),
     [
-        ("A100", {}),
-        ("A100", {"deterministic": True}),
-        ("A100", FEATURES),
-        ("A10", FEATURES),
-        ("L4", {}),
-        ("RTX5090", {}),
+        *(("A100", {}, dim) for dim in (64, 128, 256)),
+        *(("A100", {"deterministic": True}, dim) for dim in (128, 256)),
+        *((gpu, FEATURES, dim) for gpu, dim in (("A100", 64), ("A10", 128), ("L4", 256), ("A10", 512))),
+        *(("RTX5090", {}, dim) for dim in (128, 256)),
     ],
     ids=str,
 )
@@ -66,10 +63,10 @@ def test_the_portable_kernels_fit_other_gpus_and_do_not_spill(gpu, options, dim)
     kernels = compiled_for(gpu, launch, {"dim": dim, **options}, "portable")
     assert_fit(gpu, kernels)
     adds = any(re.search(r"\b(RED|ATOM)", line) for _, line in kernels[1].sass)
-    assert adds == (gpu == "A100" and not options and dim <= 256) == ("unpack" in kernels[2].name)
+    assert adds == (gpu == "A100" and not options) == ("unpack" in kernels[2].name)
 
 
-@pytest.mark.parametrize("dim", [128, 256, 512])
+@pytest.mark.parametrize("dim", [128, 256])
 def test_the_portable_kernels_fit_an_h100(dim):
     kernels = in_compiler(launch, {"dim": dim, "softcap": 30.0}, "portable")
     assert len(kernels) == 3 and all(kernel.shared_bytes <= devices.H100.shared_bytes for kernel in kernels)

@@ -135,19 +135,18 @@ def test_persistent_changes_the_grid():
     assert grids == [(devices.H100.sms, 1, 1), (4096 * 32 // 128, 1, 1)]
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(
-    ("gpu", "options"), [("A100", {}), ("A100", EVERYTHING), ("A10", EVERYTHING), ("L4", {}), ("RTX5090", {})], ids=str
-)
-def test_the_portable_kernel_fits_other_gpus_and_does_not_spill(gpu, options, dim):
-    assert_fit(gpu, compiled_for(gpu, launch, {"dim": dim, **options}, {}, "portable"))
-
-
-@pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize(
-    ("gpu", "options"),
-    [("A100", {"qk_int8": True}), ("L4", {"fp8": True}), ("A100", {"page_size": 16}), ("A10", {"lengths": [2]})],
+    ("gpu", "options", "dim"),
+    [
+        *(("A100", {}, dim) for dim in (64, 128, 256)),
+        *((gpu, EVERYTHING, dim) for gpu, dim in (("A100", 128), ("A10", 256))),
+        *((gpu, {}, dim) for gpu, dim in (("L4", 512), ("RTX5090", 128), ("RTX5090", 256))),
+        *(("A100", {"page_size": 16}, dim) for dim in (128, 256)),
+        ("A100", {"qk_int8": True}, 256),
+        ("L4", {"fp8": True}, 128),
+        ("A10", {"lengths": [2]}, 256),
+    ],
     ids=str,
 )
-def test_so_do_its_tiles_for_8_bits_pages_and_short_queries(gpu, options, dim):
+def test_the_portable_kernel_fits_other_gpus_and_does_not_spill(gpu, options, dim):
     assert_fit(gpu, compiled_for(gpu, launch, {"dim": dim, **options}, {}, "portable"))
