@@ -19,13 +19,13 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     startup = Path(importlib.import_module("tests.startup.sitecustomize").__file__).parent
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(startup)]))
+elif EMULATED:  # now, since other conftest files ask for the GPU's limits as they load
+    importlib.import_module("tests.emulation").emulate(EMULATED)
 
 
 def pytest_configure():
-    if EMULATED:
-        if not HAS_GPU:
-            raise pytest.UsageError(f"emulating an {EMULATED} needs a CUDA GPU")
-        importlib.import_module("tests.emulation").emulate(EMULATED)
+    if EMULATED and not HAS_GPU:
+        raise pytest.UsageError(f"emulating an {EMULATED} needs a CUDA GPU")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,7 +1,20 @@
-"""Compiles a call for a GPU other than Hopper, and checks what comes of it."""
+"""Takes a call the way of a GPU other than Hopper."""
 
+import pytest
+import torch
+
+from fused_mqa.common import devices
 from tests.emulation import GPUS
-from tests.offline import in_compiler
+from tests.offline import as_gpu, in_compiler
+
+
+def with_tiles_of(gpu):
+    """For the interpreter, or a GPU that multiplies as that one does. No call gives such tiles to wgmma."""
+    if torch.cuda.is_available() and devices.limits(torch.device("cuda")).capability[0] not in (8, 12):
+        pytest.skip("`make test-other-gpus` runs this")
+    if torch.cuda.is_available() and devices.limits(torch.device("cuda")).shared_bytes < GPUS[gpu].shared_bytes:
+        pytest.skip(f"needs the shared memory of an {gpu}")
+    return as_gpu("portable", GPUS[gpu])
 
 
 def compiled_for(gpu, launch, *args):

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from fused_mqa import KernelConfig, attention, attention_varlen, reference
-from tests.emulation import GPUS
+from tests.fused_mqa.other_gpus import with_tiles_of
 from tests.fused_mqa.prefill.cases import SINKS, Case, offsets, outliers, pytorch_attention, rel_error, spike
-from tests.offline import as_gpu
 
 HOPPER = pytest.mark.hopper
 WAYS = {
@@ -32,6 +31,7 @@ CASES = {
     "head_dim 8": Case(70, dim=8),
     "head_dim 64": Case(heads=2, dim=64),
     "head_dim 72": Case(70, dim=72),
+    "head_dim 136": Case(70, heads=1, dim=136),
     "head_dim 256": Case(150, heads=2, dim=256),
     "head_dim 192, every feature": Case(
         [70, 3], [150, 9], heads=2, dim=192, options={"window_size": (40, 9), "softcap": 2.0}
@@ -119,7 +119,7 @@ def test_heads_wider_than_256_match_float64(v_dim, device):
     ],
 )
 def test_other_gpus_tiles_match_float64(gpu, deterministic, name, device, fresh_plans):
-    with as_gpu("portable", GPUS[gpu]):
+    with with_tiles_of(gpu):
         run_and_check(CASES[name], device, None, deterministic)
 
 

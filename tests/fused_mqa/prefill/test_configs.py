@@ -10,6 +10,7 @@ import torch
 from fused_mqa import KernelConfig, UnsupportedError, explain
 from fused_mqa.common import devices
 from tests.emulation import GPUS
+from tests.fused_mqa.other_gpus import with_tiles_of
 from tests.fused_mqa.prefill.cases import Case, outliers, run_and_check
 from tests.offline import as_gpu
 
@@ -94,7 +95,7 @@ def test_an_output_in_panels_is_right(dim, v_dim, length, precision, fields, dev
     """Where warps multiply by themselves, a tile that is wider than it is tall is cut into panels of columns."""
     if precision is FP8 and not devices.has_fp8(torch.device(device)):
         pytest.skip("this GPU has no FP8")
-    with as_gpu("portable", GPUS["L4"]):
+    with with_tiles_of("L4"):
         run_and_check(Case(length, 90, heads=2, dim=dim, v_dim=v_dim), device, "portable", precision, **fields)
 
 
