@@ -42,7 +42,9 @@ class SchedulerMetadata:
         """`fused_mqa_kernel`, for a call that has no plan yet."""
         results = fused_mqa_kernel(q, k_cache, v_cache, k, v, **keywords)
         if key in self.plans:
-            self.plans[key] = StepPlan(q, k_cache, v_cache, keywords | {"k": k, "v": v}, keeps=False)
+            self.plans[key] = StepPlan(
+                q, k_cache, v_cache, keywords | {"k": k, "v": v}, keeps_layer=False, keeps_list=False
+            )
         elif key is not None and len(self.plans) < _MOST_PLANS:
             self.plans[key] = None
         return results

@@ -46,11 +46,19 @@ class _Layer(NamedTuple):
 class StepPlan:
     """What `plan_step` returns. It holds the step's scratch memory, so keep it as long as a graph that runs it."""
 
-    def __init__(self, q: Any, k_cache: Any, v_cache: Any, keywords: dict[str, Any], keeps: bool = True) -> None:
-        """Without `keeps`, each run lists its work anew, and takes none of a layer's tensors from `keywords`."""
+    def __init__(
+        self,
+        q: Any,
+        k_cache: Any,
+        v_cache: Any,
+        keywords: dict[str, Any],
+        keeps_layer: bool = True,
+        keeps_list: bool = True,
+    ) -> None:
+        """Runs take no layer's tensor from `keywords` without `keeps_layer`, and list anew without `keeps_list`."""
         optional = [keywords.get(name) for name in _OPTIONAL]
         self._keywords = {name: x for name, x in keywords.items() if name not in _OPTIONAL}
-        self._defaults = optional if keeps and any(x is not None for x in optional) else None
+        self._defaults = optional if keeps_layer and any(x is not None for x in optional) else None
         self._layers: dict[Any, _Layer | None] = {}
         self._listing: _Layer | None = None
         self._layouts: Any = None
@@ -65,7 +73,7 @@ class StepPlan:
         # Runs on two streams would race for the scratch memory. A graph takes the place of the stream that planned.
         self._stream = None if self._is_captured else streams.current(self._gpu)
         if layer := self._prepare(problem, call):
-            if keeps and layer.replay.scheduling:
+            if keeps_list and layer.replay.scheduling:
                 self._listing = layer = layer._replace(launches=layer.launches[layer.replay.scheduling :])
                 offsets = keywords.get("cu_seqlens_q")
                 self._offsets = None if offsets is None or offsets.is_inference() else offsets

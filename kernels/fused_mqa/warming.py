@@ -1,5 +1,6 @@
 """Compiles the kernels of an engine's steps beforehand, so that no request waits for a compiler."""
 
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +21,12 @@ from fused_mqa.common import devices
 from fused_mqa.common.integers import next_power_of_2
 from fused_mqa.common.launcher import Recorded
 from fused_mqa.common.recording import Operand, recording, without_memory
+from fused_mqa.config import padded_dim
 from fused_mqa.dispatch import plan
 from fused_mqa.dispatch.planner import Planner
 from fused_mqa.dispatch.routes import Copied, InPlace
-from fused_mqa.prefill.staging import LEAST_TOKENS
+from fused_mqa.prefill.hopper.merge import ROOM
+from fused_mqa.prefill.staging import ROOM_BYTES
 
 _PER_REQUEST = {*tensors_of("cache", "descales"), "qv"}
 _FROM_THE_STEP = {"cu_seqlens_q", "max_seqlen_q", "cache_seqlens", "out", "k", "v"}
@@ -48,9 +51,7 @@ def warm_up(
     if checks.check_tensor("k_cache", k_cache).ndim != 4:
         raise ValueError(f"k_cache must be [pages, page_size, kv_heads, dim], but its shape is {list(k_cache.shape)}")
     dtype = dtype or (torch.bfloat16 if k_cache.dtype == E4M3 else k_cache.dtype)
-    widths = (
-        _spread(1, len(k_cache)) if page_table is None else [checks.check_tensor("page_table", page_table).shape[-1]]
-    )
+    widths = _spread(len(k_cache)) if page_table is None else [checks.check_tensor("page_table", page_table).shape[-1]]
     q, numbers = k_cache.new_empty(1, heads, k_cache.shape[3], dtype=dtype), k_cache.new_zeros(2, dtype=torch.int32)
     one = {name: x[:1] if isinstance(x, Tensor) and name in _PER_REQUEST else x for name, x in options.items()}
     one |= {"cu_seqlens_q": numbers, "max_seqlen_q": 1, "cache_seqlens": numbers[:1], "page_table": numbers[None]}
@@ -65,16 +66,23 @@ def warm_up(
     return len(launches)
 
 
-def _spread(low: int, high: int) -> list[int]:
-    """Both ends, and each power of two between them with its neighbours, since choices change there."""
+def scratch_bytes(kv_heads: int, head_dim: int, max_len: int, *, copies: bool) -> int:
+    """The most scratch memory that a step takes, but for copies of q. Some steps make `copies` of their keys."""
+    dim = padded_dim(head_dim)
+    partial_results = 4 * ROOM.value * (dim + 2)
+    return 2 * partial_results + (max(ROOM_BYTES, 4 * kv_heads * dim * max_len) if copies else 0)
+
+
+def _spread(high: int, every: int = 1, growth: float = 2.0) -> list[int]:
+    """All numbers up to `every`, and then some up to `high`. Choices change at powers of two, so those are in."""
+    grown = [math.ceil(every * growth**power) for power in range(math.ceil(math.log(max(high / every, 1), growth)))]
     powers = [(1 << power) + offset for power in range(high.bit_length()) for offset in (0, 1)]
-    return sorted({low, high, *(x for x in powers if low < x < high)})
+    return sorted({x for x in (*range(1, every), *grown, *powers, high) if x <= high})
 
 
 def _steps(max_batch: int, max_tokens: int) -> Iterator[tuple[int, int, int]]:
     """(requests, the longest one's tokens, all tokens)."""
-    lengths = sorted({*range(1, min(LEAST_TOKENS, max_tokens)), *_spread(1, max_tokens)})
-    for batch, longest in product(range(1, min(max_batch, max_tokens) + 1), lengths):
+    for batch, longest in product(_spread(min(max_batch, max_tokens), 48, 1.06), _spread(max_tokens, 24, 1.15)):
         for tokens in {min(longest + batch - 1, max_tokens), min(batch * longest, max_tokens)}:
             yield batch, longest, tokens
 

@@ -23,7 +23,7 @@ from fused_mqa.common.tensors import Descale, descale, load_descale
 
 # A copy costs about as much as attending with this many tokens saves.
 LEAST_TOKENS = 128
-_ROOM_BYTES = 512 << 20
+ROOM_BYTES = 512 << 20
 _REQUESTS = 256  # that `choose_kernel` takes at a time
 
 
@@ -88,7 +88,7 @@ def _move(
 def room_for(problem: Problem, requests: int) -> int:
     """The keys that are set aside for so many requests. One at the cache's full capacity always fits."""
     key_bytes = 2 * problem.kv_heads * problem.tile_dim * (1 if problem.options.fp8 else 2)
-    return max(problem.capacity, min(requests * problem.capacity, _ROOM_BYTES // key_bytes))
+    return max(problem.capacity, min(requests * problem.capacity, ROOM_BYTES // key_bytes))
 
 
 def most_copies(problem: Problem, least: int = LEAST_TOKENS) -> int:

@@ -17,10 +17,13 @@ _registered, _current = {}, []
 
 def config(cache_dtype="auto", dcp=1, max_num_seqs=8, additional_config=None, **model):
     return SimpleNamespace(
-        model_config=SimpleNamespace(**{"dtype": torch.half, "rswa_window": None, "is_diffusion": False} | model),
+        model_config=SimpleNamespace(
+            **{"dtype": torch.half, "rswa_window": None, "is_diffusion": False, "max_model_len": 1000} | model
+        ),
         cache_config=SimpleNamespace(cache_dtype=cache_dtype, num_gpu_blocks=PAGES),
         parallel_config=SimpleNamespace(decode_context_parallel_size=dcp),
-        scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs),
+        scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs, max_num_batched_tokens=512),
+        compilation_config=SimpleNamespace(static_forward_context={}),
         additional_config=additional_config or {},
     )
 
@@ -55,12 +58,28 @@ class FlashAttentionImpl:
     vllm_flash_attn_version = 3
 
     def __init__(self, heads, dim, scale, kv_heads, alibi, window, cache_type, softcap, kind, shared=None, sinks=None):
+        self.num_heads, self.head_size, self.num_kv_heads, self.kv_cache_dtype = heads, dim, kv_heads, cache_type
         self.scale, self.alibi_slopes, self.logits_soft_cap = scale, alibi, softcap or 0
         self.sliding_window = (-1, -1) if window is None else (window - 1, 0)
         self.attn_type, self.sinks, self.supports_quant_query_input = kind, sinks, True
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output):
         return output.copy_(attend_each(query, kv_cache, attn_metadata, softmax_scale=self.scale))
+
+
+class FlashAttentionBackend:
+    @staticmethod
+    def get_kv_cache_shape(num_blocks, block_size, num_kv_heads, head_size):
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order():
+        return 0, 2, 1, 3
+
+
+class FlashAttentionMetadataBuilder:
+    def __init__(self, kv_cache_spec, layer_names, vllm_config, device):
+        self.aot_schedule = True
 
 
 class LLM:
@@ -135,8 +154,7 @@ def install(set_module=sys.modules.__setitem__, current=None):
     """`current` is the config under which layers are built outside an `LLM`."""
     _registered.clear()
     _current[:] = [current]
-    flash_attn = {"FlashAttentionImpl": FlashAttentionImpl}
-    flash_attn |= {name: type(name, (), {}) for name in ("FlashAttentionBackend", "FlashAttentionMetadataBuilder")}
+    flash_attn = {x.__name__: x for x in (FlashAttentionImpl, FlashAttentionBackend, FlashAttentionMetadataBuilder)}
     kinds = SimpleNamespace(RequestOutputKind=SimpleNamespace(DELTA=1))
     modules = {
         "vllm": {"LLM": LLM, "SamplingParams": SimpleNamespace, "sampling_params": kinds, "__version__": "0.0"},

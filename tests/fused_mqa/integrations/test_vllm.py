@@ -1,11 +1,13 @@
 """The vLLM back end under a stand-in for vLLM, on tensors laid out as vLLM's are."""
 
+import copy
 import subprocess
 import sys
 import tomllib
 from functools import partial
 from pkgutil import resolve_name
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import torch
 from fabench import vllm_plugin
 from fused_mqa import UnsupportedError
 from fused_mqa.dispatch import planner
+from fused_mqa.integrations import vllm_start
 from tests.fused_mqa.integrations import fake_vllm
 from tests.fused_mqa.integrations.fake_vllm import PAGE, attend_each, config, metadata
 from tests.fused_mqa.prefill.cases import rel_error
@@ -105,9 +108,48 @@ def test_the_switch_computes_chunks_in_fp8_and_leaves_drafts_alone(build, serve)
     assert serve(implementation, DRAFTS) < 2e-3 < serve(implementation, [(1, 37), (130, 140)]) < 0.1
 
 
-def test_the_step_in_which_vllm_measures_its_memory_gives_zeros(build):
+def start_builder(current, *implementations, dtype=torch.half):
+    scale = torch.tensor(1.0)
+    layers = {
+        f"layer {i}": SimpleNamespace(impl=x, _k_scale=scale, _v_scale=scale) for i, x in enumerate(implementations)
+    }
+    current.compilation_config.static_forward_context = layers
+    builder = resolve_name(vllm_plugin.BACKEND).get_builder_cls()
+    builder(SimpleNamespace(block_size=PAGE, dtype=dtype), [*layers], current, torch.device("cpu"))
+
+
+def test_vllm_measures_its_memory_with_our_scratch_space_held(build):
+    implementation = build(current := config(additional_config={"fused_mqa_fp8": True}))
     out = torch.ones(3, HEADS, DIM)
-    assert not build().forward(None, out.clone(), None, None, torch.tensor([]), None, output=out).any()
+    measure = partial(implementation.forward, None, out.clone(), None, None, torch.tensor([]), None, output=out)
+    assert not measure().any() and implementation.reserve._memory.nbytes > 512 << 20
+    start_builder(current, implementation)
+    measure()  # as when it captures piecewise graphs
+    assert implementation.reserve._memory is None
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.uint8])
+def test_each_kind_of_layer_is_compiled_at_start_up_for_the_engines_cache(dtype, build):
+    layers = [build(current := config(), window=window) for window in (None, 9, None)]
+    with mock.patch.object(vllm_start, "warm_up", autospec=True, side_effect=vllm_start.warm_up) as warm_up:
+        start_builder(current, *layers, dtype=dtype)
+    assert [call.kwargs["window_size"] for call in warm_up.call_args_list] == [(-1, 0), (8, 0)]
+    (k, _), keywords = warm_up.call_args
+    assert k.stride() == (PAGE * KV_HEADS * 2 * DIM, KV_HEADS * 2 * DIM, 2 * DIM, 1)
+    assert keywords["page_table"].shape[1] == 1024 // PAGE and ("k_descale" in keywords) == (dtype == torch.uint8)
+
+
+def test_layers_with_the_same_options_share_a_steps_plan(build, draw, ints, without_triton):
+    q, caches = draw(5, HEADS, DIM), draw(4, 2, PAGE, KV_HEADS, 2 * DIM).transpose(2, 3)
+    step = metadata([2, 3], [9, 12], ints([[0], [1]]))
+    other = copy.copy(step)  # as vLLM makes it for a second group of caches
+    for index, (window, own) in enumerate([(None, step), (4, step), (None, step), (None, other)]):
+        if own is other:
+            vars(other).update(vars(step), block_table=ints([[1], [0]]))
+        out = build(window=window).forward(None, q, None, None, caches[index], own, output=torch.empty_like(q))
+        expected = attend_each(q, caches[index], own, softmax_scale=0.2, window_size=(window - 1 if window else -1, 0))
+        assert rel_error(out, expected) < 2e-3
+    assert len(step.fused_mqa_plans) == 3
 
 
 def test_a_kernel_that_fails_raises(build, serve, monkeypatch, fresh_plans):

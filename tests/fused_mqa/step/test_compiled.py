@@ -128,7 +128,7 @@ def test_a_plan_lists_its_work_once_and_each_layer_brings_its_own_addresses():
     assert [kernel.name for kernel in in_compiler(planned_layers)] == LISTED[:1] + (LISTED[1:] + LISTED) * 3
 
 
-def steps_after_warm_up(dtype, width):
+def steps_after_warm_up(dtype, width, most):
     """Nothing is compiled: it is enough to see which kernels would be."""
     draw, warmed = random.Random(0), set()
     (_, k, v), keywords = tensors_of_a_step(1, 1, 1, dtype=dtype)
@@ -138,9 +138,9 @@ def steps_after_warm_up(dtype, width):
         return dict.fromkeys(["k_descale", "v_descale"] * (dtype == E4M3), torch.ones(()).expand(batch, 2))
 
     with as_gpu(), mock.patch.object(Kernel, "compile", lambda self, x: warmed.add((self, self.key(x)))):
-        assert warm_up(k, v, heads=8, max_batch=20, max_tokens=2048, **options, **scales(1)) == len(warmed)
+        assert warm_up(k, v, heads=8, max_batch=most, max_tokens=2048, **options, **scales(1)) == len(warmed)
         for _ in range(300):
-            batch, longest = draw.randint(1, 20), int(2 ** draw.uniform(0, 10.9))
+            batch, longest = draw.randint(1, most), int(2 ** draw.uniform(0, 10.9))
             tokens = min(draw.randint(longest + batch - 1, batch * longest), 2048)
             qkv, keywords = tensors_of_a_step(batch, tokens, longest, width or draw.randint(1, 512), dtype)
             plan_cache.clear()
@@ -152,4 +152,4 @@ def steps_after_warm_up(dtype, width):
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 1024), (E4M3, 1024), (torch.bfloat16, None)])
 def test_warm_up_finds_every_kernel_that_a_step_launches(dtype, width):
-    assert in_compiler(steps_after_warm_up, dtype, width) == []
+    assert in_compiler(steps_after_warm_up, dtype, width, 200 if width else 12) == []

@@ -88,7 +88,7 @@ def test_unpadded_tiles_read_pages_and_split_keys(device):
 
 @pytest.mark.parametrize("room", [0, 1 << 20])
 def test_fp8_rounds_the_long_chunks_that_its_copy_has_room_for(room, monkeypatch, fresh_plans, device):
-    monkeypatch.setattr(staging, "_ROOM_BYTES", room)
+    monkeypatch.setattr(staging, "ROOM_BYTES", room)
     step = Step([(128, 150), (2, 100), (128, 150)], heads=(2, 1))
     exact, rounded = step.run(device), replace(step, options=FP8).run(device)
     assert [bool(part.abs().max() > 2e-3) for part in (exact - rounded).split([128, 2, 128])] == [True, False, room > 0]
