@@ -31,7 +31,7 @@ from fabench.suite import Suite
 NO_TIME = "There was no time left for counters; `fabench profile` takes them."
 _LEAST_TRACE_S = 1.0
 # What Nsight Compute takes, as seen on an H100.
-_NCU_START_S = 7.0  # to import torch under it, and make the inputs
+_NCU_START_S = 9.0  # to import torch under it, and make the inputs
 _LAUNCH_S = 0.8  # for all passes over a launch of no length
 _READING_S = 2.5  # kept back to read ncu's report
 _REPLAYS = 100  # times the launch's own length, since the passes that count each instruction are slow
