@@ -226,6 +226,9 @@ def lay_out_pages(case: Case, lengths: list[Lengths], q: Tensor, k: Tensor, v: T
     order = torch.randperm(len(k), generator=torch.Generator().manual_seed(case.input_seed))
     places = order.argsort()
     table = torch.nn.utils.rnn.pad_sequence(list(places[: sum(pages)].split(pages)), True, int(places[-1]))
+    if case.max_len and case.page_size:
+        unused = math.ceil(case.max_len / case.page_size) - table.shape[1]
+        table = torch.nn.functional.pad(table, (0, unused), value=int(places[-1]))
     order = order.to(q.device)
     return _finished(case, lengths, q, k[order], v[order], {"page_table": table.to(q.device, torch.int32)})
 

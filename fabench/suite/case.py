@@ -128,6 +128,9 @@ class Case(Frozen):
     )
     total: str | None = None  # where a workload lists several configs or traces: this one's, such as `config=a.json`
     repeat: int = 0  # how many earlier totals of the workload have this same case, which keeps its id unique
+    max_len: Annotated[Positive | None, OR_NONE] = Field(
+        default=None, description="Keys that each row of a step's page table has room for. Default: the longest's."
+    )
 
     @cached_property
     def case_id(self) -> str:
@@ -193,7 +196,7 @@ class Case(Frozen):
 
 
 CASE_KEYS = tuple(Case.model_fields)
-_LENGTH_KEYS = ("seq_len", "q_len", "kv_len", "window", "attention_chunk")
+_LENGTH_KEYS = ("seq_len", "q_len", "kv_len", "window", "attention_chunk", "max_len")
 
 
 def format_length(tokens: int) -> str:

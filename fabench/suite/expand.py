@@ -39,6 +39,7 @@ _CACHE = ("`op: decode` or `op: step`", lambda keys: OPS[keys.get("op", "prefill
 # Keys that mean something on some cases only, with what those have and its test.
 _CONDITIONAL_KEYS: dict[str, tuple[str, Callable[[_Values], bool]]] = {
     **dict.fromkeys(("page_size", "kv_dtype", "kv_layout"), _CACHE),
+    "max_len": ("`op: step`", lambda keys: OPS[keys.get("op", "prefill")].mixed),
     **dict.fromkeys(TRACE_DEFAULTS, ("`trace`", lambda keys: "trace" in keys)),
     "outlier_share": ("`inputs: outliers`", lambda keys: keys.get("inputs") == "outliers"),
 }
@@ -226,6 +227,8 @@ def _checked(case: Case, layers: list[CaseKeys]) -> Case:
         raise _source(layers, "kv_layout").error("a latent V is a part of K, so there is nothing to interleave")
     if case.operation.mixed and case.q_len > case.kv_len:
         raise _source(layers, "q_len").error(_too_few_keys(case.q_len, case.kv_len))
+    if case.max_len and case.max_len < case.kv_len:
+        raise _source(layers, "max_len").error(f"max_len is {case.max_len:,}, but a request has {case.kv_len:,} keys")
     if case.operation.mixed and case.batch > MAX_REQUESTS:
         raise _source(layers, "batch" if not case.requests else "requests").error(
             f"a step may have at most {MAX_REQUESTS:,} requests"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fabench.suite.case import Case, Filter
 
 # A model's layers and a trace's steps never differ in these, so each value is another way to serve them.
-_SETTINGS = ("op", "dtype", "causal", "inputs", "outlier_share", "l2", "page_size", "kv_dtype", "kv_layout")
+_SETTINGS = ("op", "dtype", "causal", "inputs", "outlier_share", "l2", "page_size", "kv_dtype", "kv_layout", "max_len")
 _FUNCTIONS = ("mask", "score")
 
 
