@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from fabench.errors import SuiteError
 from fabench.inputs.generate import make_inputs
-from fabench.suite import load_suite
 from tests.inputs.cases import CPU, EXTRAS, NO_SUITE, small_case
 from tests.runner.in_process import measure, write_suite
 
@@ -57,11 +57,11 @@ def test_a_step_has_only_the_pages_that_it_fills_and_its_copies_keep_vllms_layou
 
 def test_max_len_widens_the_page_table_with_the_page_of_no_request(tmp_path):
     def inputs(more):
-        suite = load_suite(write_suite(tmp_path, SOURCE, {"right": ""}, STEP + more, top="baseline: reference"))
+        suite = write_suite(tmp_path, SOURCE, {"right": ""}, STEP + more, top="baseline: reference")
         return make_inputs(suite, suite.workloads[0].cases[0], torch.device("cpu"))
 
     narrow, wide = (inputs(more).layout["page_table"] for more in ("", ", max_len: 1K"))
     assert wide.shape == (3, 64) and torch.equal(wide[:, :3], narrow) and (wide[:, 3:] == narrow[0, 2]).all()
     assert statuses(tmp_path, STEP + ", max_len: 1K", "right") == ["ok", "ok"]
-    with pytest.raises(Exception, match="max_len is 32, but a request has 40 keys"):
+    with pytest.raises(SuiteError, match="max_len is 32, but a request has 40 keys"):
         inputs(", max_len: 32")
