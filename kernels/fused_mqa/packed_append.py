@@ -15,6 +15,7 @@ from fused_mqa.call import checks
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3, Descales, Rotary
 from fused_mqa.dispatch import derivatives
+from fused_mqa.fallback import pytorch
 
 
 def append_and_attend(
@@ -51,6 +52,11 @@ def append_and_attend(
         q, keywords["q_descale"] = _rotated(problem, rotary, origins).reshape(q.shape), None
     keywords["cache_seqlens"] = after
     results = fused_mqa_kernel(q, k_cache, v_cache, **keywords)
+    with torch.no_grad():
+        out, lse = (results, None) if isinstance(results, Tensor) else results
+        if problem.packs_q:
+            out, lse = out[None], None if lse is None else lse[None]
+        pytorch.spoil(problem, (out, lse), after < before + counts)
     if not appended.requires_grad:
         return results
     if isinstance(results, Tensor):

@@ -55,7 +55,9 @@ def test_it_equals_a_call_for_each_sequence(case, on_path, draw, ints):
         rows, k_and_v = slice(queries[b], queries[b + 1]), new[:, None, tokens[b] : tokens[b + 1]]
         alone = {name: x[b : b + 1] for name, x in own.items()}
         expected = fused_mqa_kernel(q[None, rows], *expected_caches, *k_and_v, **alone, **options)
-        if b != 2:
+        if expected.isnan().any():
+            assert b == 2 and out.view(q.shape)[rows].isnan().all()
+        else:
             assert rel_error(out.view(q.shape)[rows], expected[0].double()) < 2 * torch.finfo(out.dtype).eps
     assert torch.equal(caches.float(), expected_caches.float())
     assert own["cache_seqlens"].tolist() == CACHED

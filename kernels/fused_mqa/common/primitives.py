@@ -38,8 +38,8 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """e4m3 as a 16-bit `dtype`, which holds all its values."""
-    if INTERPRETED and x.dtype != dtype:  # the interpreter converts to bfloat16 from float32 only
-        x = x.to(tl.float32)
+    if INTERPRETED and x.dtype.is_fp8():  # the interpreter reads NaN as 480, and makes bfloat16 from float32 only
+        x = tl.where(tl.abs(x.to(tl.float32)) > E4M3_MAX, float("nan"), x.to(tl.float32))
     return x.to(dtype)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fused_mqa.common.mask import hide
-from fused_mqa.common.primitives import dot, narrow
+from fused_mqa.common.primitives import dot, narrow, widen
 from fused_mqa.common.scores import Scores, logits, shifted_lse
 from fused_mqa.common.tensors import (
     Cache,
@@ -21,7 +21,7 @@ from fused_mqa.decode import integer_loop, pieces
 from fused_mqa.decode.arguments import Factors
 from fused_mqa.decode.pieces import RowTile
 from fused_mqa.formats import centre
-from fused_mqa.formats.cache import SCALE_UNIT, widen_byte, widen_stored
+from fused_mqa.formats.cache import SCALE_UNIT, widen_byte
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import pdl
 from fused_mqa.split.arguments import NO_SCORE, Destinations, Lengths, Sizes
@@ -102,7 +102,7 @@ def _attend_piece(
                 scores = dot(q_even, tl.trans(widen_byte(k, False, spec.hopper)))
                 scores = dot(q_odd, tl.trans(widen_byte(k, True, spec.hopper)), scores) * scale
             else:
-                scores = dot(queries, tl.trans(widen_stored(k, queries.dtype))) * scale
+                scores = dot(queries, tl.trans(widen(k, queries.dtype))) * scale
             if cache.scales is not None:
                 at = token_offsets(cache, cache.scales, blocks, keys, kv_head)
                 scales = tl.load(cache.scales.data + at, present, other=0)[None, :]
@@ -123,7 +123,7 @@ def _attend_piece(
                 out = dot(probs, widen_byte(v, False, spec.hopper), out * decay)
                 out_odd = dot(probs, widen_byte(v, True, spec.hopper), out_odd * decay)
             else:
-                out = dot(probs, widen_stored(v, queries.dtype), out * decay)
+                out = dot(probs, widen(v, queries.dtype), out * decay)
 
         if spec.pairs:
             out = tl.interleave(out, out_odd)

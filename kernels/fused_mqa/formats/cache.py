@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fused_mqa import reference
 from fused_mqa.call.storage import E4M3, CacheFormat, Code, Encoding
-from fused_mqa.common.primitives import E4M3_MAX, INTERPRETED, power_of_two_above
+from fused_mqa.common.primitives import E4M3_MAX, power_of_two_above, widen
 from fused_mqa.formats import rotation
 
 # A token's scale is a power of two, kept as a multiple of SCALE_UNIT. V's multiple goes into the float16
@@ -39,15 +39,6 @@ def within_range(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen_stored(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Keys or values as `dtype`, with the NaN of `within_range`."""
-    if INTERPRETED and x.dtype.is_fp8():  # the interpreter reads it as 480
-        x = x.to(tl.float32)
-        x = tl.where(tl.abs(x) > E4M3_MAX, float("nan"), x)
-    return x.to(dtype)
-
-
-@triton.jit
 def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
     """The low or the high e4m3 value of each 16-bit pair, as float16."""
     if HOPPER:
@@ -64,7 +55,7 @@ def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl
         )
     else:
         byte = (pairs >> 8 if HIGH else pairs).to(tl.int8)
-        wide = widen_stored(byte.to(tl.float8e4nv, bitcast=True), tl.float16)
+        wide = widen(byte.to(tl.float8e4nv, bitcast=True), tl.float16)
     return wide
 
 

@@ -8,11 +8,10 @@ import triton.language as tl
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices, rows, sequences
 from fused_mqa.common.launcher import kernel
-from fused_mqa.common.primitives import narrow
+from fused_mqa.common.primitives import narrow, widen
 from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
 from fused_mqa.common.tensors import View, row_starts, stored, strided
 from fused_mqa.formats import centre, rotation
-from fused_mqa.formats.cache import widen_stored
 from fused_mqa.formats.integer import words
 
 _GATHERED = 64  # keys at a time
@@ -63,7 +62,7 @@ def _copy(source: tl.tensor, target: tl.tensor, exists: tl.tensor, width: tl.con
     column = tl.arange(0, dim)[None, :]
     inside = exists[:, None] & (column < width)
     x = tl.load(source + column, mask=inside, other=0.0)
-    tl.store(target + column, widen_stored(x, target.dtype.element_ty), inside)
+    tl.store(target + column, widen(x, target.dtype.element_ty), inside)
 
 
 def gather(problem: Problem) -> Problem:

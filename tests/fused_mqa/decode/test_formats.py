@@ -87,7 +87,7 @@ def test_codes_match_the_reference(case, on_path, device, draw, ints, assert_row
     if cache.page_table is not None:
         cache.page_table.copy_(cache.page_table.flip(0, 1))
     if case.room is not None:
-        monkeypatch.setattr(staging, "_ROOM_BYTES", case.room)
+        monkeypatch.setattr(staging, "ROOM_BYTES", case.room)
     cache.k.fill_(-1), cache.v.fill_(-1), cache._encoding.scales.fill_(-1)  # unused slots have steps of NaN
     k, v = draw(2, batch, prompt + new, kv_heads, dim, dtype=dtype)
     k[..., -1] += 8  # for the centre to take off

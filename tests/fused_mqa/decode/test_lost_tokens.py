@@ -78,8 +78,6 @@ def test_queries_past_a_count_stay_zero(on_path, draw, device, monkeypatch):
 def test_a_value_past_the_range_of_e4m3(owner, which, tokens, on_path, draw, ints, device):
     q, new = draw(3, tokens, 2, 64, dtype=torch.bfloat16), draw(2, 3, 20, 1, 64, dtype=torch.bfloat16)
     config, descale = on_path(fp8=True), torch.full((3, 1), 2.0, device=device)
-    if config and device == "cpu" and (owner, tokens) == ("caller", 130):
-        pytest.skip("in the prefill kernel, Triton's interpreter reads e4m3's NaN as 480")
 
     def attend(size):
         new[which, 1, 18, 0, 7] = size

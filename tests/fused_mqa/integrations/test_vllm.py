@@ -119,7 +119,8 @@ def start_builder(current, *implementations, dtype=torch.half):
 
 
 def test_vllm_measures_its_memory_with_our_scratch_space_held(build):
-    implementation = build(current := config(additional_config={"fused_mqa_fp8": True}))
+    implementation = build(current := config())
+    implementation.kv_cache_dtype = "fp8"
     out = torch.ones(3, HEADS, DIM)
     measure = partial(implementation.forward, None, out.clone(), None, None, torch.tensor([]), None, output=out)
     assert not measure().any() and implementation.reserve._memory.nbytes > 512 << 20

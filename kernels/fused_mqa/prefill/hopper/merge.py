@@ -14,6 +14,8 @@ from fused_mqa.common.sequences import Batch, Tables
 from fused_mqa.common.tensors import View, row_starts
 from fused_mqa.prefill.hopper import worklist
 from fused_mqa.sm90 import pdl
+from fused_mqa.split import combine
+from fused_mqa.split.results import normaliser
 
 ROOM = tl.constexpr(3 * 132 * 128)  # rows: three rounds of tiles on an H100
 _PARTS = tl.constexpr(4)  # that are loaded at a time
@@ -57,15 +59,13 @@ def _merged(
 ) -> tuple[tl.tensor, tl.tensor]:
     column = tl.arange(0, dim)[None, :]
     place, exists = place[:, None], exists[:, None]
-    top, total = tl.full(place.shape, -3.0e38, tl.float32), tl.zeros(place.shape, tl.float32)
-    result = tl.zeros([place.shape[0], dim], tl.float32)
+    state = combine.initial_state(place, dim)
     for first in range(0, splits, _PARTS):
         for part in tl.static_range(_PARTS):
             at, is_there = place + (first + part) * stride, exists & (first + part < splits)
             part_lse = tl.load(partials + ROOM * dim + 2 * at, is_there, other=float("-inf"))
             factor = tl.load(partials + ROOM * dim + 2 * at + 1, is_there, other=0.0)
-            new_top = tl.maximum(top, part_lse)
-            decay, weight = tl.exp2(top - new_top), tl.exp2(part_lse - new_top)
-            result = result * decay + tl.load(partials + at * dim + column, is_there, other=0.0) * (factor * weight)
-            top, total = new_top, total * decay + weight
-    return result * tl.where(total == 0, 0.0, 1 / total), (top + tl.log2(total)).reshape(place.shape[0])
+            part_rows = tl.load(partials + at * dim + column, is_there, other=0.0)
+            state = combine.add_parts(state, part_lse, part_rows, factor)
+    factor, lse = normaliser(state.top, state.total)
+    return state.rows * factor, lse.reshape(place.shape[0])
