@@ -142,8 +142,8 @@ def test_a_fused_cache_changes_as_the_default_one(format, most, change, build, d
     config, (prompt, token) = build("fused_mqa").config, (draw(2, 6, 1, tokens, 32) for tokens in (6, 1))
     prompt[0, ..., 3] += 20
     caches = [FusedCache(config, 8, format), transformers.DynamicCache(config=config)]
+    change(caches[0])  # while it is empty
     for cache in caches:
-        change(cache)
         for layer in range(2):
             cache.update(*prompt[:, :3], layer)
         change(cache)

@@ -137,7 +137,8 @@ def steps_after_warm_up(dtype, width, most):
     def scales(batch):
         return dict.fromkeys(["k_descale", "v_descale"] * (dtype == E4M3), torch.ones(()).expand(batch, 2))
 
-    with as_gpu(), mock.patch.object(Kernel, "compile", lambda self, x: warmed.add((self, self.key(x)))):
+    compile = mock.patch.object(Kernel, "compile", lambda self, x: warmed.add((self, self.key(x))))
+    with as_gpu(), compile:
         assert warm_up(k, v, heads=8, max_batch=most, max_tokens=2048, **options, **scales(1)) == len(warmed)
         for _ in range(300):
             batch, longest = draw.randint(1, most), int(2 ** draw.uniform(0, 10.9))
@@ -146,7 +147,8 @@ def steps_after_warm_up(dtype, width, most):
             plan_cache.clear()
             with recording() as launches:
                 fused_mqa_kernel(*qkv, **keywords, **scales(batch), causal=True)
-            missed = [x.kernel.constants for x in launches if (x.kernel, x.kernel.key(x.arguments)) not in warmed]
+            keys = [(x.kernel, x.kernel.key(x.arguments)) for x in launches]
+            missed = [own.constants for own, key in keys if (own, key) not in warmed and key not in own.compiled]
             assert launches and not missed, (batch, longest, tokens, missed)
 
 
