@@ -265,3 +265,66 @@ def _exponentials(scores: Tensor, hidden: Tensor, sinks: Tensor | None) -> tuple
     weights = torch.exp(scores - top)
     total, weights = weights.sum(-1, keepdim=True).masked_fill(empty, 1), weights[..., : hidden.shape[1]]
     return weights.flatten(2, 3), total.flatten(2, 3), (top + total.log()).masked_fill(empty, -torch.inf).flatten(2, 3)
+
+
+def sparse_attention(
+    q: Tensor, cache: Tensor, indices: Tensor, *, return_softmax_lse: bool = False, **keywords: Any
+) -> Any:
+    """Each token of q, `[tokens, heads, dim]`, over its own slots of a cache. The LSE is `[heads, tokens]`.
+
+    The keywords are those of `sparse_statistics`.
+    """
+    out, lse, _, _ = sparse_statistics(q, cache, indices, **keywords)
+    return (out, lse.T) if return_softmax_lse else out
+
+
+def sparse_statistics(
+    q: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    head_dim_v: int = 512,
+    softmax_scale: float | None = None,
+    sinks: Tensor | None = None,
+    extra_cache: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_lengths: Tensor | None = None,
+    read: Any = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output; and as `[tokens, heads]` the LSE, the LSE without the sinks, and the largest logit.
+
+    A cache is `[pages, page_size, 1, dim]`, and an index is `page x page_size + offset`. One that is outside the cache,
+    or past the token's entry of `lengths`, is no key. A value is the first `head_dim_v` columns of its key. For a cache
+    of bytes, give `fused_mqa.read_sparse_cache` as `read`.
+    """
+    (tokens, heads, dim), dtype = q.shape, _working_dtype(q)
+    scale = dim**-0.5 if softmax_scale is None else softmax_scale
+    lists: list[Any] = [(cache, indices, lengths), (extra_cache, extra_indices, extra_lengths)]
+    lists = [(x, _chosen_slots(x, *chosen)) for x, *chosen in lists if x is not None and len(x) and chosen[0].numel()]
+    out = q.new_zeros(tokens, heads, head_dim_v)
+    keys_lse, top = q.new_full((2, tokens, heads), -torch.inf, dtype=dtype)
+    sink = -torch.inf if sinks is None else sinks.to(dtype)
+    at_once = max(1, _CHUNK_ELEMENTS // max(1, sum(slots.shape[1] for _, slots in lists) * max(heads, dim)))
+    for start in range(0, tokens if lists else 0, at_once):
+        chunk = slice(start, start + at_once)
+        hidden = torch.cat([slots[chunk] for _, slots in lists], 1) < 0
+        keys = torch.cat([(read or _read_slots)(x, slots[chunk]).to(dtype) for x, slots in lists], 1)
+        keys = keys.masked_fill(hidden[..., None], 0)
+        scores = _scores(q[chunk].to(dtype), keys, scale, 0.0).masked_fill(hidden[:, None], -torch.inf)
+        keys_lse[chunk], top[chunk] = scores.logsumexp(-1), scores.amax(-1)
+        weights = scores.softmax(-1) * (keys_lse[chunk] - sink).sigmoid()[..., None]
+        out[chunk] = weights.masked_fill(hidden[:, None], 0) @ keys[..., :head_dim_v]
+    return out, keys_lse if sinks is None else keys_lse.logaddexp(sinks.to(dtype)), keys_lse, top
+
+
+def _chosen_slots(cache: Tensor, indices: Tensor, lengths: Tensor | None) -> Tensor:
+    """With -1 for each index that is no key."""
+    is_key = (indices >= 0) & (indices.long() < cache.shape[0] * cache.shape[1])
+    if lengths is not None:
+        is_key &= torch.arange(indices.shape[1], device=indices.device) < lengths[:, None]
+    return indices.long().where(is_key, -1)
+
+
+def _read_slots(cache: Tensor, slots: Tensor) -> Tensor:
+    return _indexable(cache)[slots // cache.shape[1], slots % cache.shape[1], 0].view(cache.dtype)

@@ -1,0 +1,109 @@
+"""Chooses a checked call's kernel, its tiles and its splits, and launches it."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fused_mqa.call.storage import contiguous
+from fused_mqa.common import devices
+from fused_mqa.common.integers import cdiv, next_power_of_2
+from fused_mqa.common.launcher import Kernel, kernel
+from fused_mqa.common.scores import Scores
+from fused_mqa.config import KernelConfig, UnsupportedError
+from fused_mqa.sparse.arguments import Keys, Results, SparseSpec
+from fused_mqa.sparse.call import MOST_SPLITS, Call
+from fused_mqa.sparse.formats import FORMATS
+from fused_mqa.sparse.portable import sparse_kernel
+from fused_mqa.sparse.results import COMBINED_DIMS, combine_kernel
+
+_LEAST_SHARE = 64  # keys; a shorter split costs more to combine than it saves
+_PROGRAMS_PER_SM = 2
+_SMALL_SHARED_BYTES = 128 << 10
+
+
+class Tiling(NamedTuple):
+    path: str
+    spec: SparseSpec
+    splits: int
+
+
+def path_of(call: Call) -> str:
+    path = devices.choose_path(call.q.device, KernelConfig(path=call.path) if call.path else None)
+    if call.path == "hopper":
+        raise UnsupportedError("sparse attention has no Hopper kernel")
+    return "portable" if path == "hopper" else path
+
+
+def choose(call: Call, path: str) -> Tiling:
+    q, (tokens, heads, dim) = call.q, call.q.shape
+    gpu, storage = devices.limits(q.device), (*_storage(call.cache)[:2], *_storage(call.extra_cache)[:2])
+    spec = _spec(path, heads, dim, call.head_dim_v, storage, gpu, devices.INTERPRETED)
+    listed = max(call.indices.shape[1], 0 if call.extra_indices is None else call.extra_indices.shape[1])
+    room = (1 if devices.INTERPRETED else gpu.sms) * _PROGRAMS_PER_SM // max(1, tokens * cdiv(heads, spec.block_q))
+    blocks = cdiv(listed, _LEAST_SHARE) or 1
+    splits = cdiv(blocks, cdiv(blocks, min(max(room, 1), MOST_SPLITS)))  # so that none is left without keys
+    return Tiling(path, spec, call.num_splits or splits)
+
+
+@functools.cache
+def _spec(
+    path: str, heads: int, dim: int, v_dim: int, storage: tuple[int, ...], gpu: devices.Limits, interpreted: bool
+) -> SparseSpec:
+    is_small = gpu.shared_bytes < _SMALL_SHARED_BYTES
+    tile = 16 if heads <= 16 or is_small else 32, 16 if is_small else 32
+    has_fp8, hopper = (gpu.capability >= least and not interpreted for least in ((8, 9), (9, 0)))
+    return SparseSpec(heads, *tile, v_dim, dim - v_dim, *storage, has_fp8, hopper)  # type: ignore[call-arg, arg-type]
+
+
+@functools.cache
+def _kernel(path: str, spec: SparseSpec) -> Kernel:
+    constants = SparseSpec(*map(tl.constexpr, vars(spec).values()))  # which is what device code expects of each field
+    return kernel(sparse_kernel, constants, num_warps=8, num_stages=2, launch_pdl=spec.hopper)
+
+
+def launch(call: Call, tiling: Tiling, out: Tensor, statistics: Tensor | None) -> None:
+    """`out` is contiguous."""
+    (path, spec, splits), q, (tokens, heads, v_dim) = tiling, contiguous(call.q), call.out_shape
+    assert q is not None
+    scratch = [
+        q.new_empty(tokens * heads * splits * n, dtype=torch.float32) if splits > 1 else None for n in (v_dim, 2)
+    ]
+    results = Results(out, *(statistics if call.statistics == x else None for x in ("lse", "flash_mla")), *scratch)
+    scores = Scores(call.softmax_scale * math.log2(math.e), None, contiguous(call.sinks))
+    keys, *sizes = _keys(call.cache, call.indices, call.lengths)
+    extra, *extra_sizes = _keys(call.extra_cache, call.extra_indices, call.extra_lengths)
+    attend = _kernel(path, spec)[(tokens * splits * cdiv(heads, spec.block_q),)]
+    attend(q, *q.stride()[:2], keys, extra, scores, results, tokens, splits, *sizes, *extra_sizes)
+    if splits > 1:
+        parts = max(8, next_power_of_2(splits))
+        combine = kernel(combine_kernel, heads, v_dim, parts, spec.hopper, num_warps=2, launch_pdl=spec.hopper)
+        combine[tokens * heads, v_dim // COMBINED_DIMS.value](scores, results, tokens, splits)
+
+
+def _storage(cache: Tensor | None) -> tuple[int, int, int, int]:
+    """A cache's format, and its page size and strides as a kernel counts them."""
+    if cache is None:
+        return 0, 0, 0, 0
+    (_, page_size, _, size), (stride_page, stride_token, _, _) = cache.shape, cache.stride()
+    size = size if cache.itemsize == 1 and size in FORMATS else 0
+    if size and FORMATS[size].APART:
+        return size, page_size, stride_page, size - FORMATS[size].APART
+    if page_size == 1 or stride_page == page_size * stride_token:
+        return size, 1, stride_page // page_size, 0
+    return size, page_size, stride_page, stride_token
+
+
+def _keys(cache: Tensor | None, indices: Any, lengths: Tensor | None) -> tuple[Keys | None, int, int]:
+    """With the cache's slots, as far as an index can name them, and the indices of a token."""
+    if cache is None:
+        return None, 0, 0
+    size, _, *strides = _storage(cache)
+    if size and cache.data_ptr() % 4:
+        raise ValueError(f"a cache of {size} bytes a token must begin at a multiple of 4 bytes")
+    data, indices = cache.view(torch.uint8) if cache.itemsize == 1 else cache, contiguous(indices)
+    keys = Keys(data, strides[0], strides[1], indices, indices.stride(0), contiguous(lengths))
+    return keys, min(cache.shape[0] * cache.shape[1], 2**31 - 1), indices.shape[1]
