@@ -23,6 +23,7 @@ class Kernel:
     preset: dict[str, Any] = field(default_factory=dict)  # options that the name stands for
     cache_format: str | None = None  # of the `KVCache` that it fills
     only_caches: bool = False  # without a cache it is `fused`
+    sparse: str | None = None  # the contender for chosen keys, where that is another
 
 
 def _over_codes(name: str, cache_format: str) -> Kernel:
@@ -33,22 +34,44 @@ def _over_codes(name: str, cache_format: str) -> Kernel:
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        Kernel("fused", "fused:Fused", own=True, options=_16_BIT_KEYS),
-        Kernel("fused-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, cache_format="fp8"),
+        Kernel("fused", "fused:Fused", own=True, options=_16_BIT_KEYS, sparse="sparse:FusedSparse"),
+        Kernel(
+            "fused-fp8",
+            "fused:FusedFp8",
+            own=True,
+            eight_bit=True,
+            options=(*_8_BIT_KEYS, "cache_bytes"),
+            cache_format="fp8",
+            sparse="sparse:FusedSparseBytes",
+        ),
         Kernel("fused-int8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"qk_int8": True}),
         Kernel("fused-qk8", "fused:FusedQk8", own=True, options=_ROTATING_KEYS),
         _over_codes("fused-kv8", "int8"),
         _over_codes("fused-k8v4", "k8v4"),
         _over_codes("fused-kv4", "int4"),
-        Kernel("portable", "fused:Fused", own=True, options=_16_BIT_KEYS, preset={"path": "portable"}),
         Kernel(
-            "portable-fp8", "fused:FusedFp8", own=True, eight_bit=True, options=_8_BIT_KEYS, preset={"path": "portable"}
+            "portable",
+            "fused:Fused",
+            own=True,
+            options=_16_BIT_KEYS,
+            preset={"path": "portable"},
+            sparse="sparse:FusedSparse",
+        ),
+        Kernel(
+            "portable-fp8",
+            "fused:FusedFp8",
+            own=True,
+            eight_bit=True,
+            options=(*_8_BIT_KEYS, "cache_bytes"),
+            preset={"path": "portable"},
+            sparse="sparse:FusedSparseBytes",
         ),
         Kernel("fa3", "fa3:Fa3", options=("cache_seqlens",)),
         Kernel("fa3-fp8", "fa3:Fa3Fp8", eight_bit=True, options=("cache_seqlens",)),
-        Kernel("vllm-fa3", "vllm_fa3:VllmFa3"),
+        Kernel("vllm-fa3", "vllm_fa3:VllmFa3", sparse="sparse_peers:VllmFa3Sparse"),
         Kernel("vllm-fa3-fp8", "vllm_fa3:VllmFa3Fp8", eight_bit=True),
-        Kernel("flashmla", "flashmla:FlashMla"),
+        Kernel("flashmla", "flashmla:FlashMla", sparse="sparse_peers:FlashMlaSparse"),
+        Kernel("flashmla-fp8", "sparse_peers:FlashMlaSparseBytes", eight_bit=True),
         Kernel("fa4", "fa4:Fa4", compiles=True, options=("deterministic",)),
         Kernel("flashinfer", "flashinfer:FlashInfer", compiles=True, options=("backend",)),
         Kernel("flex", "flex:Flex", options=("autotune",)),

@@ -133,7 +133,7 @@ class Aims:
             first, end = (torch.from_numpy(x).to(device)[:, None] for x in (visibility.first, visibility.end))
             draws = torch.rand(lengths.q, heads, generator=generator, device=device)
             anywhere, among_seen = (draws * lengths.kv).long(), first + (draws * (end - first)).long()
-            inside, outside = visibility.edges(draws) if inputs.mods.mask else (among_seen, anywhere)
+            inside, outside = visibility.edges(draws) if inputs.has_own_mask else (among_seen, anywhere)
             places = {"end": end, "first": first, "tile": among_seen // _TILE * _TILE, "any": anywhere}
             places |= {"inside": inside, "outside": outside, "length": torch.full_like(end, lengths.kv)}
             places["newest"] = lengths.kv - 1 - (draws * lengths.q).long()

@@ -34,7 +34,7 @@ class Answers:
         self.inputs = inputs
         self.flips = fresh.changeable(inputs)
         self.aims = Aims(inputs)
-        self.seen = count_seen(inputs) if inputs.mods.mask else None
+        self.seen = count_seen(inputs) if inputs.has_own_mask else None
         self._oracles: dict[Hashable, Oracle] = {}
         self._bounds: dict[tuple[Hashable, str], Bounds] = {}
         # Now, so that no kernel is blamed if it fails.

@@ -21,7 +21,7 @@ FIRST_CALL = "first call"
 _MOST_REPEATED = 3  # equal lengths in a case's id; more are counted, as in `12x1500`
 _FLAGS = ("causal", "sinks", "latent", "packed", "shared_pages", "nan_in_unused_slots", "lse")
 _NUMBERS = ("window", "window_right", "attention_chunk", "softcap", "softmax_scale", "page_size")
-_NUMBERS += ("spare_slots", "spare_rows")  # type: ignore[assignment]
+_NUMBERS += ("spare_slots", "spare_rows", "topk", "extra_topk", "overlap")  # type: ignore[assignment]
 _WORDS = {
     "kv_dtype": ("e4m3",),
     "kv_layout": get_args(KvLayout),
@@ -70,6 +70,9 @@ class EdgeCase:
     kv_layout: KvLayout = "separate"
     head_dim_v: int | None = None
     latent: bool = False
+    topk: int | None = None
+    extra_topk: int = 0
+    overlap: float = 0.0
     spare_rows: int = 0  # of a step's q, which belong to no request
     next_lengths: tuple[Lengths, ...] = ()  # of the step that follows in the same tensors
     # The user's, which every case of one check has, and so no id.
@@ -141,7 +144,7 @@ def case_of(case_id: str) -> EdgeCase | None:
         for key, choices in (_WORDS | {"dtype": get_args(Dtype)}).items():
             keys.update((key, word) for word in words if word in choices)
         for key in values.keys() & _NUMBERS:
-            keys[key] = float(values[key]) if key.startswith("soft") else scalars.integer(values[key], -1)
+            keys[key] = float(values[key]) if key.startswith(("soft", "overlap")) else scalars.integer(values[key], -1)
         keys["heads"], keys["kv_heads"] = map(int, values["heads"].split(":"))
         keys |= zip(("head_dim", "head_dim_v"), map(int, values["dim"].split(":")), strict=False)
         keys["lengths"] = _read(values["q"], values["kv"])
@@ -149,6 +152,8 @@ def case_of(case_id: str) -> EdgeCase | None:
         edge = EdgeCase(op, kind=kind.replace("-", " ").replace("+", " + "), **keys)
         if op in ATTENTION_OPS and pattern in get_args(Pattern):
             edge = replace(edge, pattern=pattern)  # type: ignore[arg-type]
+            if edge.operation.sparse != bool(edge.topk) or (edge.topk and not (edge.latent and edge.page_size)):
+                return None
             return edge if edge.case_id == case_id and edge.case() and edge.heads % edge.kv_heads == 0 else None
     return None
 

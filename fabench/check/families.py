@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain, product
 from typing import Any
 
+from fabench.check import sparse_cases
 from fabench.check.cases import EdgeCase, Pattern
 from fabench.check.features import LATENT
 from fabench.inputs.work import Lengths
@@ -37,6 +38,8 @@ def single_cases(
     families += [maker.steps(on_gpu)] if maker.mixed else []
     families += [maker.narrow_values()] if other_widths else []
     families += [maker.latents(on_gpu)] if other_widths and maker.cached else []
+    if base.operation.sparse:
+        families = [sparse_cases.single_cases(base, full, on_gpu, other_widths)]
     kinds = defaultdict(list)
     for case in dict.fromkeys(chain(*families)):
         if not (case.latent and case.kv_layout == "interleaved"):

@@ -31,6 +31,11 @@ def _has_empty_rows(case: EdgeCase) -> bool:
     return any((first >= end).any() for first, end in (visible_keys(case, each) for each in set(case.lengths)))
 
 
+def _has_holes(case: EdgeCase) -> bool:
+    """Whether a list of chosen keys is longer than the keys that its query can choose from."""
+    return bool(case.topk) and any(kv - q + 1 < (case.topk or 0) + case.extra_topk for q, kv in case.lengths)
+
+
 def _has_several_queries(case: EdgeCase) -> bool:
     return any(q > 1 for q, _ in case.lengths)
 
@@ -95,6 +100,9 @@ FEATURES = {
         ),
         Feature("interleaved cache", *_is("kv_layout", "interleaved")),
         Feature("e4m3 cache", *_is("kv_dtype", "e4m3")),
+        Feature("list lengths", lambda case: (case.topk or 0) % WHOLE_TILES, {"topk": 65}, True),
+        Feature("holes", _has_holes, {"topk": 2 * WHOLE_TILES}),
+        Feature("second cache", lambda case: case.extra_topk, {"extra_topk": 64}),
         Feature("mixes", lambda case: case.operation.mixed and len({q for q, _ in case.lengths} - {0}) > 1),
         Feature("padded requests", lambda case: case.operation.mixed and not all(q for q, _ in case.lengths)),
         Feature("rows of no request", lambda case: case.spare_rows, {"spare_rows": 5}),

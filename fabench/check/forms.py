@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from fabench.catalogue import OPS
+from fabench.check import sparse_cases
 from fabench.check.cases import EdgeCase
 from fabench.check.features import FEATURES, LATENT, LONG, USUAL_WIDTH, WHOLE_TILES, features_of, named_by
 from fabench.inputs.work import Lengths
@@ -16,6 +17,8 @@ _LONGEST_SQUARE = LONG + 2 * WHOLE_TILES  # of a case that is given as many quer
 
 def first_calls(op: str, dtypes: Sequence[Dtype], head_dims: Sequence[int] = ()) -> list[EdgeCase]:
     """Plain cases, the likeliest first: every mix of the common forms, and then those with one rare form among them."""
+    if OPS[op].sparse:
+        return sparse_cases.first_calls(dtypes, head_dims)
     operation, usual = OPS[op], Lengths(OPS[op].usual_q_len(WHOLE_TILES), WHOLE_TILES)
     common: dict[str, list[Any]] = {
         "causal": [True, False],
@@ -83,7 +86,7 @@ def limits_to_try(base: EdgeCase) -> list[Limit]:
             each(lambda q, kv: (q, 2 * kv)),
             each(lambda q, kv: (min(max(q, kv), _LONGEST_SQUARE),) * 2),
         )
-    return [
+    limits = [
         rows,
         Limit(
             "whole tiles",
@@ -102,6 +105,7 @@ def limits_to_try(base: EdgeCase) -> list[Limit]:
             lambda case: replace(case, causal=base.causal),
         ),
     ]
+    return limits[:1] if base.operation.sparse else limits  # whose kernels know nothing of sequences
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ def compare_bits(contender: Contender, edge: EdgeCase, seed: int, mods: Mods) ->
     (queries, keys), (q, k, v) = edge.lengths[0], dense_values(edge, seed, contender.device, mods)
     if edge.kv_dtype:
         raise Unsupported("the scales of an e4m3 cache follow from all of its keys")
+    if edge.operation.sparse and edge.manner == "in-chunks":
+        raise Unsupported("a sparse kernel gets single tokens, and knows of no chunks")
     if mods and edge.manner == "in-chunks":
         raise Unsupported("a mask or score function counts queries from a chunk's first")
 

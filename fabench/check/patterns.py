@@ -11,8 +11,8 @@ Every key is a random direction, and a query that lies along one picks that key'
 | `negative` | All its keys equally, each with a logit that underflows any exponential |
 | `tame` | Nothing: small values, and no NaN anywhere, which no kernel has a reason to refuse |
 
-Under a mask of the user's, the edges are that mask's. In the first four patterns the winning logit is below 0, so that
-padding which is not masked wins instead. A sink there weighs about as much as the winner.
+Under a mask of the user's, or among chosen keys, the edges are theirs. In the first four patterns the winning logit is
+below 0, so that padding which is not masked wins instead. A sink there weighs about as much as the winner.
 """
 
 import math
@@ -65,14 +65,15 @@ def dense_values(edge: EdgeCase, seed: int, device: torch.device, mods: Mods) ->
     elif edge.pattern != "normal":
         k[..., 0] = 0
         k = normalize(k, dim=-1)
-        masks = without_values(edge, device, mods)
+        masks = without_values(edge, device, mods, seed)
         for index, lengths in enumerate(edge.lengths):
             q[index, : lengths.q] = _aimed(edge, masks, index, k[index], generator)
         lead = _HUGE_LOGIT[edge.dtype] if edge.pattern == "huge" else _LEAD
         q, k = q * math.sqrt(lead * unit), k * math.sqrt(lead * unit)
         if edge.pattern != "huge":
             offset = math.sqrt((_LEAD - _WINNING_LOGIT) * unit)
-            q[..., 0], k[..., 0] = offset, -offset
+            own = 2.0 ** round(math.log2(offset)) if edge.operation.sparse else offset  # exact in a format of bytes
+            q[..., 0], k[..., 0] = offset * (offset / own), -own
     q, k, v = (x.to(device, DTYPES[edge.dtype]) for x in (q, k, v))
     return q, k, v
 
@@ -85,6 +86,9 @@ def laid_out(edge: EdgeCase, values: QKV, seed: int, mods: Mods) -> Inputs:
         k, v = (pad(x, (0, 0, 0, 0, 0, spare)).clone() for x in (k, v))
         for index, lengths in enumerate(edge.lengths):
             k[index, lengths.kv :] = v[index, lengths.kv :] = unused
+            if case.operation.sparse:
+                own = k[index, : lengths.kv]
+                own.copy_(without_values(edge, k.device, mods, seed).without_unchosen(own, index, unused))
     inputs = replace(lay_out(case, q, k, v, list(edge.lengths)), softmax_scale=edge.softmax_scale, mods=mods)
     _share_pages(edge, inputs)
     (q, k, v), sinks, d_out = inputs.qkv, inputs.sinks, inputs.d_out
@@ -104,10 +108,10 @@ def laid_out(edge: EdgeCase, values: QKV, seed: int, mods: Mods) -> Inputs:
     return replace(inputs, q=_strided(q, edge.layout, unused), k=k, v=v, d_out=d_out, sinks=sinks)
 
 
-def without_values(edge: EdgeCase, device: torch.device, mods: Mods) -> Inputs:
+def without_values(edge: EdgeCase, device: torch.device, mods: Mods, seed: int = 0) -> Inputs:
     """Enough to tell which keys a query sees."""
     empty = torch.empty(0, device=device)
-    return Inputs(edge.case(), list(edge.lengths), empty, empty, empty, mods=mods)
+    return Inputs(edge.case(seed), list(edge.lengths), empty, empty, empty, mods=mods)
 
 
 def _generator(edge: EdgeCase, seed: int) -> torch.Generator:
@@ -128,12 +132,12 @@ def _aimed(edge: EdgeCase, masks: Inputs, index: int, directions: Tensor, genera
     by_turns = (torch.arange(len(first))[:, None] + heads) % 2 == 0
     is_right = by_turns if edge.pattern == "edges" else torch.tensor(edge.pattern == "right-edge")
     picked, hidden = torch.where(is_right, end - 1, first), torch.where(is_right, end, first - 1)
-    if masks.mods.mask:
+    if masks.has_own_mask:
         picked, hidden = (x.cpu() for x in visibility.edges(draws.to(device)))
     if edge.pattern in ("any-key", "huge"):
         keys, choice = first + ((end - first) * draws).long(), torch.randint(4, first.shape, generator=generator)
         keys = torch.where(choice < 2, keys // _TILE * _TILE - choice, keys).clamp(first, end - 1)
-        seen = visibility.sees(keys.to(device)).cpu() | (masks.mods.mask is None)
+        seen = visibility.sees(keys.to(device)).cpu() | (not masks.has_own_mask)
         picked, hidden = torch.where(seen, keys, picked), torch.where(seen | (edge.pattern == "huge"), -1, keys)
     return along(picked) + along(hidden) * _HIDDEN_LEAD / _LEAD
 

@@ -27,7 +27,8 @@ def _attend(inputs: Inputs, index: int) -> Tensor:
     q, k, _ = qkv = inputs.sequence(index)
     causal = inputs.case.causal
     # SDPA has no window or softcap, and aligns its causal mask top-left.
-    fits_sdpa = inputs.mask.keys() == {"causal"} and not inputs.mods and (q.shape[1] == k.shape[1] or not causal)
+    is_plain = inputs.mask.keys() == {"causal"} and not (inputs.mods or inputs.has_own_mask)
+    fits_sdpa = is_plain and (q.shape[1] == k.shape[1] or not causal)
     if q.is_cuda and q.shape[1] >= _LONG and fits_sdpa:
         with suppress(RuntimeError), sdpa_kernel(_FUSED_BACKENDS):
             query, key, value = (x.to(inputs.q.dtype).transpose(1, 2) for x in qkv)

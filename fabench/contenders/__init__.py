@@ -20,5 +20,6 @@ def load_contender(suite: Suite, name: str, device: torch.device, op: str = "pre
     if spec.use is None:
         contender = load_user_kernel(spec, device, suite)
     else:
-        contender = resolve_name(f"{__name__}.{KERNELS[spec.use].contender}")(spec, device)
+        row = KERNELS[spec.use]
+        contender = resolve_name(f"{__name__}.{(OPS[op].sparse and row.sparse) or row.contender}")(spec, device)
     return Backward(contender) if OPS[op].gradients else contender

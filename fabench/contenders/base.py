@@ -24,6 +24,7 @@ class Contender(ABC):
     reads_lengths = False  # whether the timed call takes a step's lengths from their tensors, and not from a plan
     zeroes_spare_rows = False  # whether it promises 0 in the rows of a step that belong to no request
     takes_mods = False  # whether it follows a case's own mask and scores
+    takes_chosen_keys = False  # whether it follows the lists of a sparse case
     interpreted = False  # a user's Triton kernel on a CPU
 
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
@@ -41,6 +42,8 @@ class Contender(ABC):
         """Refuses what it would otherwise leave out in silence."""
         if inputs.mods and not self.takes_mods:
             raise Unsupported("it takes no mask or score of a case's own; flex, sdpa and reference do")
+        if inputs.case.operation.sparse and not self.takes_chosen_keys:
+            raise Unsupported("it takes no chosen keys; fused, fused-fp8, flashmla, flashmla-fp8 and vllm-fa3 do")
 
     def own(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Marks a function as running the kernel's code."""

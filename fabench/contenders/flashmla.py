@@ -16,16 +16,16 @@ from fabench.suite import KernelSpec
 _WIDTHS, _PAGE_SIZE = ((576, 512), (512, 512)), 64
 
 
-def load_flashmla(device: torch.device) -> Callable[..., Any]:
+def load_flashmla(device: torch.device, operator: str = "dense_decode_fwd") -> Callable[..., Any]:
     """Loads just its library. Its Python interface imports vLLM, which would patch PyTorch's compiler."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
-        raise Unavailable("FlashMLA's dense decode needs a Hopper GPU.")
+        raise Unavailable("FlashMLA needs a Hopper GPU.")
     libraries = [library for folder in vllm_folders() for library in folder.glob("_flashmla_C*.so")]
     if not libraries:
         raise Unavailable(f"this vLLM was built without FlashMLA. {INSTALL}")
     try:
         torch.ops.load_library(str(libraries[0]))
-        return torch.ops._flashmla_C.dense_decode_fwd
+        return getattr(torch.ops._flashmla_C, operator)
     except (OSError, AttributeError) as error:
         raise Unavailable(f"this vLLM has no FlashMLA that loads: {error}. {INSTALL}") from None
 

@@ -82,6 +82,8 @@ class Fused(Contender):
             if not case.operation.cached:
                 raise Unsupported("num_splits is an option of decode")
             options["num_splits"] = self.spec.options["num_splits"]
+        if "cache_bytes" in self.spec.options and not case.operation.sparse:
+            raise Unsupported("cache_bytes is an option of sparse attention")
         if "deterministic" in self.spec.options:
             if not case.operation.gradients:
                 raise Unsupported("deterministic is an option of backward")

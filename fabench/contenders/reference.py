@@ -11,7 +11,7 @@ from fused_mqa import reference
 
 
 class Reference(Contender):
-    takes_mods = True
+    takes_mods = takes_chosen_keys = True
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         case = operands.case
@@ -33,7 +33,7 @@ class Reference(Contender):
 def _sequence(operands: Inputs, index: int) -> tuple[Tensor, Tensor]:
     """The output and the LSE, tokens first."""
     qkv = operands.sequence(index)
-    if not operands.mods:
+    if not (operands.mods or operands.has_own_mask):
         out, lse = reference.attention(*qkv, **operands.mask, return_softmax_lse=True)
         return out[0], lse[0].T
     with torch.no_grad():  # it works in place

@@ -36,7 +36,7 @@ def load_user_kernel(spec: KernelSpec, device: torch.device, suite: Suite) -> "U
 class UserKernel(Contender):
     """`functions` has the `call`, and any `plan` and `prepare`, that `spec` names."""
 
-    takes_mods = True
+    takes_mods = takes_chosen_keys = True
 
     def __init__(
         self, spec: KernelSpec, device: torch.device, functions: Mapping[str, Function], patches: Patches | None = None

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fabench.inputs.chosen import indices_of, is_chosen
 from fabench.inputs.e4m3 import movable, quantise, rescale
 from fabench.inputs.mods import Mods
 from fabench.inputs.work import Lengths, sequence_lengths, visible_keys
 from fabench.suite import Case
 
 QKV = tuple[Tensor, Tensor, Tensor]
+_IN_THE_INDICES = ("cache_seqlens", "page_table", "causal")  # so a sparse kernel does not get them
 
 
 def is_packed(case: Case) -> bool:
@@ -24,12 +26,16 @@ def is_packed(case: Case) -> bool:
     return not case.operation.cached and case.ragged
 
 
+def _packs_queries(case: Case) -> bool:
+    return is_packed(case) or case.operation.mixed or case.operation.sparse
+
+
 @dataclass(frozen=True)
 class Inputs:
     """q, k and v are `[batch, seq, heads, dim]`, with two exceptions.
 
-    A packed batch and a step's queries are `[tokens, heads, dim]`, and a paged cache `[pages, page_size, heads, dim]`.
-    In a latent case, v is a view of k.
+    A packed batch and the queries of a step or a sparse case are `[tokens, heads, dim]`, and a paged cache is
+    `[pages, page_size, heads, dim]`. In a latent case, v is a view of k.
     """
 
     case: Case
@@ -98,7 +104,20 @@ class Inputs:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return self.layout | self.mask
+        if not self.case.operation.sparse:
+            return self.layout | self.mask
+        keywords = {name: x for name, x in (self.layout | self.mask).items() if name not in _IN_THE_INDICES}
+        return keywords | ({"extra_cache": self.k[1:]} if self.case.extra_topk else {})
+
+    @property
+    def has_own_mask(self) -> bool:
+        """Whether what a query sees follows from more than its position."""
+        return self.mods.mask is not None or self.case.operation.sparse
+
+    def without_unchosen(self, keys: Tensor, sequence: int, filler: float = 0.0) -> Tensor:
+        """A sparse sequence's `[keys, 1, dim]`, with `filler` for each key that no query has chosen."""
+        is_used = is_chosen(self.case, sequence, self.lengths[sequence], keys.device).any(0)
+        return keys.where(is_used[:, None, None], filler)
 
     def bound_mods(self) -> dict[str, Any]:
         """The case's `mask_mod` and `score_mod`, as FlexAttention takes them."""
@@ -113,7 +132,7 @@ class Inputs:
     def sequence(self, index: int) -> QKV:
         """One sequence's values as a batch of one, without unused slots. Those that have a descale are float32."""
         lengths, (start, end) = self.lengths[index], self.starts[index : index + 2]
-        q = self.q[start.q : end.q] if is_packed(self.case) or self.case.operation.mixed else self.q[index]
+        q = self.q[start.q : end.q] if _packs_queries(self.case) else self.q[index]
         if is_packed(self.case):
             k, v = self.k[start.kv : end.kv], self.v[start.kv : end.kv]
         elif self.case.page_size is None:
@@ -125,6 +144,9 @@ class Inputs:
             x if (scales := self.layout.get(f"{name}_descale")) is None else rescale(x, scales[index])
             for name, x in zip("qkv", (q, k[: lengths.kv], v[: lengths.kv]), strict=True)
         )
+        if self.case.operation.sparse:  # whose other keys may be NaN
+            k = self.without_unchosen(k, index)
+            v = latent_values(self.case, k)
         return q[None], k[None], v[None]
 
     def joined(self, sequences: Iterable[Tensor]) -> Tensor:
@@ -211,7 +233,7 @@ def lay_out(case: Case, q: Tensor, k: Tensor, v: Tensor, lengths: list[Lengths] 
     """Packs or pages dense tensors as the case asks. A ragged cache keeps real values in its unused slots."""
     lengths = lengths or sequence_lengths(case)
     q_lens, kv_lens = [length.q for length in lengths], [length.kv for length in lengths]
-    if is_packed(case) or case.operation.mixed:
+    if _packs_queries(case):
         q = _pack(q, q_lens)
     if is_packed(case):
         k, v = _pack(k, kv_lens), _pack(v, kv_lens)
@@ -255,6 +277,10 @@ def _finished(case: Case, lengths: list[Lengths], q: Tensor, k: Tensor, v: Tenso
     if case.operation.gradients:  # another seed, or it would equal q
         generator = torch.Generator(q.device).manual_seed(case.input_seed + 1)
         d_out = q.new_empty(*q.shape[:-1], case.v_dim).normal_(generator=generator)
+    if case.extra_topk:  # a first page of no sequence's, which the second cache leaves out
+        k, paging = torch.cat([torch.zeros_like(k[:1]), k]), {"page_table": paging["page_table"] + 1}
+    if case.operation.sparse:
+        paging = paging | indices_of(case, lengths, paging["page_table"])
     if case.latent:
         v = latent_values(case, k)
     if case.kv_layout == "interleaved" and not case.kv_dtype:
@@ -268,6 +294,7 @@ def _sinks(case: Case, lengths: list[Lengths]) -> Tensor:
     """Each weighs about as much as all the keys of the row that sees the fewest, so that it shows in the output."""
     spans = [end - first for first, end in (visible_keys(case, each) for each in set(lengths) if each.q)]
     fewest = max(1, min(span.min() for span in spans))
+    fewest = min(fewest, case.chosen_keys or fewest)
     leads = 3 * torch.rand(case.heads, generator=torch.Generator().manual_seed(case.input_seed)) - 1
     return (math.log(fewest) + leads).bfloat16().float()
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fabench.inputs.chosen import is_chosen
 from fabench.inputs.layout import Inputs
 from fabench.inputs.mods import Mod
 from fabench.inputs.work import Seen, visible_keys
@@ -47,17 +48,17 @@ class Visibility:
                 own, first, end = table[:, None, part, None]
                 keys = torch.arange(span.start, span.stop, device=self._device)[None, None]
                 visible = (keys >= first) & (keys < end)
-                if mask := self._inputs.mods.mask:
-                    visible = visible & self._apply(mask, own, keys)
+                if self._inputs.has_own_mask:
+                    visible = visible & self._own_mask(own, keys)
                 yield Block(part, span, own, keys, visible)
 
     def sees(self, keys: Tensor) -> Tensor:
         """For a key of each row and head, as `[rows, heads]`. It may lie outside the sequence."""
         first, end = (torch.from_numpy(x).to(self._device)[:, None] for x in (self.first, self.end))
         visible = (keys >= first) & (keys < end)
-        if (mask := self._inputs.mods.mask) and keys.numel() and self._lengths.kv:
+        if self._inputs.has_own_mask and keys.numel() and self._lengths.kv:
             rows = torch.arange(self._lengths.q, device=self._device)[None, :, None]
-            visible &= self._apply(mask, rows, keys.clamp(0, self._lengths.kv - 1).T[..., None])[..., 0].T
+            visible &= self._own_mask(rows, keys.clamp(0, self._lengths.kv - 1).T[..., None])[..., 0].T
         return visible
 
     def scored(self, scores: Tensor, block: Block) -> Tensor:
@@ -85,6 +86,11 @@ class Visibility:
                 keys = keys.masked_fill(number == 0, -1)
                 found[block.part] = keys[0] if shared else keys[..., 0].T
         return inside, outside
+
+    def _own_mask(self, rows: Tensor, keys: Tensor) -> Tensor:
+        if mask := self._inputs.mods.mask:
+            return self._apply(mask, rows, keys)
+        return is_chosen(self._inputs.case, self._sequence, self._lengths, self._device)[rows, keys]
 
     def _apply(self, mod: Mod, rows: Tensor, keys: Tensor, *scores: Tensor) -> Tensor:
         sequence = torch.full((1, 1, 1), self._sequence, device=self._device)

@@ -11,6 +11,7 @@ from fabench.suite import Case
 
 _SHORTEST_SHARE = 1 / 8
 _OUTPUT_ELEMENT_BYTES = 2
+_INDEX_BYTES = 4
 
 
 class Lengths(NamedTuple):
@@ -58,7 +59,7 @@ def visible_keys(case: Masked, lengths: Lengths) -> tuple[np.ndarray, np.ndarray
 @dataclass(frozen=True)
 class Work:
     flops: int
-    input_bytes: int  # Q, and the K and V that some query sees
+    input_bytes: int  # Q, the K and V that some query sees, and a sparse case's indices
     output_bytes: int
 
     @property
@@ -72,13 +73,17 @@ class Seen(NamedTuple):
 
 
 def work_of(case: Case, element_bytes: tuple[float, float, float] = (2, 2, 2), seen: Seen | None = None) -> Work:
-    """`element_bytes` are those of Q, K and V as the timed call receives them. A case's own mask needs `seen`."""
+    """`element_bytes` are those of Q, K and V as the timed call receives them.
+
+    A case's own mask needs `seen`. Without it, a sparse case's queries count as sharing as few keys as they can.
+    """
     pairs = queries = keys = 0
     for lengths, count in Counter(sequence_lengths(case)).items():
         first, end = visible_keys(case, lengths)
-        pairs += count * int((end - first).sum())
+        own = int((end - first).clip(max=case.chosen_keys or None).sum())
+        pairs += count * own
         queries += count * lengths.q
-        keys += count * int(end[-1] - first[0])
+        keys += count * min(int(end[-1] - first[0]), own if case.chosen_keys else lengths.kv)
     seen = seen or Seen(pairs * case.heads, keys * case.kv_heads)
     q, out = (queries * case.heads * width for width in (case.head_dim, case.v_dim))
     k, v = (seen.keys * width for width in (case.head_dim, case.v_dim))
@@ -91,6 +96,6 @@ def work_of(case: Case, element_bytes: tuple[float, float, float] = (2, 2, 2), s
         return Work(flops, read * _OUTPUT_ELEMENT_BYTES, written * _OUTPUT_ELEMENT_BYTES)
     return Work(
         flops=flops,
-        input_bytes=round(q * q_bytes + k * k_bytes + v_read * v_bytes),
+        input_bytes=round(q * q_bytes + k * k_bytes + v_read * v_bytes) + queries * case.chosen_keys * _INDEX_BYTES,
         output_bytes=out * _OUTPUT_ELEMENT_BYTES,
     )

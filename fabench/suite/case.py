@@ -23,6 +23,9 @@ KvLayout = Literal["separate", "interleaved"]
 
 DEFAULT_OUTLIER_SHARE = 0.001
 STEP_PAGE_SIZE = 16
+# What a sparse case has unless it says otherwise: DeepSeek V3.2's head, as vLLM stores it.
+SPARSE_KEYS: dict[str, Any] = {"latent": True, "head_dim": 576, "dtype": "bf16", "causal": True, "topk": 2048}
+SPARSE_V_DIM, SPARSE_PAGE_SIZE = 512, 64
 FILE_PREFIX = "file:"
 _E4M3_ALIASES = dict.fromkeys(("fp8", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"), "e4m3")
 _MOST_SPELT_GROUPS = 4
@@ -131,6 +134,13 @@ class Case(Frozen):
     max_len: Annotated[Positive | None, OR_NONE] = Field(
         default=None, description="Keys that each row of a step's page table has room for. Default: the longest's."
     )
+    topk: Annotated[Positive | None, OR_NONE] = Field(
+        default=None, description=f"Keys that each query of a sparse case has chosen. Default: {SPARSE_KEYS['topk']}."
+    )
+    overlap: Annotated[float, _SHARE] = Field(
+        default=0.0, description="The share of its chosen keys that a query keeps from the one before it."
+    )
+    extra_topk: Natural = Field(default=0, description="Further keys that each query has chosen from a second cache.")
 
     @cached_property
     def case_id(self) -> str:
@@ -163,6 +173,8 @@ class Case(Frozen):
             return self.operation.bound
         groups = self.requests or [Requests(self.q_len, self.kv_len)]
         pairs = sum(number * q_len * (kv_len - (q_len - 1) / 2) for q_len, kv_len, number in groups)
+        if self.operation.sparse:  # a key that no query has chosen is not read
+            pairs = max(self.kv_len, min(pairs, self.q_len * self.chosen_keys))
         rows = self.heads // self.kv_heads * pairs / sum(number * kv_len for _, kv_len, number in groups)
         return "compute" if rows * (2 if self.latent else 1) > _COMPUTE_BOUND_ROWS else "memory"
 
@@ -173,6 +185,11 @@ class Case(Frozen):
     @property
     def v_dim(self) -> int:
         return self.head_dim_v or self.head_dim
+
+    @property
+    def chosen_keys(self) -> int:
+        """Of each query, in both caches."""
+        return (self.topk or 0) + self.extra_topk
 
     @property
     def window_size(self) -> tuple[int, int]:

@@ -11,7 +11,16 @@ from fabench.serving.configs import LayerShape, heads_per_gpu
 from fabench.serving.files import remark
 from fabench.serving.schedule import Step
 from fabench.serving.strata import FEWEST_DRAWS
-from fabench.suite.case import DEFAULT_OUTLIER_SHARE, STEP_PAGE_SIZE, Case, Requests, format_key
+from fabench.suite.case import (
+    DEFAULT_OUTLIER_SHARE,
+    SPARSE_KEYS,
+    SPARSE_PAGE_SIZE,
+    SPARSE_V_DIM,
+    STEP_PAGE_SIZE,
+    Case,
+    Requests,
+    format_key,
+)
 from fabench.suite.grammar import (
     AXES,
     TRACE_DEFAULTS,
@@ -24,6 +33,7 @@ from fabench.suite.grammar import (
 from fabench.suite.sources import Draw, Sources
 
 MAX_REQUESTS = 65_536
+MAX_CHOSEN_KEYS = 2**20
 MAX_DRAWN_REQUESTS = 2_000_000
 
 _Values = dict[str, Any]
@@ -41,8 +51,13 @@ _CONDITIONAL_KEYS: dict[str, tuple[str, Callable[[_Values], bool]]] = {
     **dict.fromkeys(("page_size", "kv_dtype", "kv_layout"), _CACHE),
     "max_len": ("`op: step`", lambda keys: OPS[keys.get("op", "prefill")].mixed),
     **dict.fromkeys(TRACE_DEFAULTS, ("`trace`", lambda keys: "trace" in keys)),
+    **dict.fromkeys(
+        ("topk", "overlap", "extra_topk"), ("`op: sparse`", lambda keys: OPS[keys.get("op", "prefill")].sparse)
+    ),
     "outlier_share": ("`inputs: outliers`", lambda keys: keys.get("inputs") == "outliers"),
 }
+_FIXED_IF_SPARSE: _Values = {"kv_heads": 1, "latent": True, "softcap": 0, "attention_chunk": 0}
+_FIXED_IF_SPARSE |= dict.fromkeys(("window", "kv_dtype", "mask", "score"))
 
 
 def count_cases(defaults: Defaults | None, workload: WorkloadKeys, sources: Sources) -> int:
@@ -54,14 +69,14 @@ def count_cases(defaults: Defaults | None, workload: WorkloadKeys, sources: Sour
         if "trace" in axes:
             sizes["steps"] = sum(axes.get("steps", [TRACE_DEFAULTS["steps"]]))
         if "config" in axes:
-            sizes["config"] = sum(len(sources.shapes(name, False)) for name in axes["config"])
+            sizes["config"] = sum(len(sources.kinds(name, False)[0]) for name in axes["config"])
         total += math.prod(sizes.values())
     return total
 
 
 def expand_cases(name: str, defaults: Defaults | None, workload: WorkloadKeys, sources: Sources) -> tuple[Case, ...]:
     """Where `tp` or `prefix_caching` has several values, the cases of each are in a workload such as `name tp=4`."""
-    choices = list(_choices(name, defaults, workload))
+    choices = list(_choices(name, defaults, workload, sources))
     for keys, layers in choices:
         _check_trace(keys, layers, sources)
     split = {key: usual for key, usual in _SPLITTING_KEYS.items() if len({k.get(key, usual) for k, _ in choices}) > 1}
@@ -89,7 +104,9 @@ def _totals(choices: Sequence[_Values]) -> list[str | None]:
     return [" ".join(spell(key, keys[key]) for key in listed if key in keys) or None for keys in own]
 
 
-def _choices(name: str, defaults: Defaults | None, workload: WorkloadKeys) -> Iterator[tuple[_Values, list[CaseKeys]]]:
+def _choices(
+    name: str, defaults: Defaults | None, workload: WorkloadKeys, sources: Sources
+) -> Iterator[tuple[_Values, list[CaseKeys]]]:
     """Each choice of one value for every key, without the keys that mean nothing there, and the mappings behind it."""
     used = set[str]()
     for layers in _points(defaults, workload):
@@ -98,6 +115,8 @@ def _choices(name: str, defaults: Defaults | None, workload: WorkloadKeys) -> It
             raise layers[-1].node.error(f"workload {name!r} needs `seq_len` or `kv_len`; a step may have `requests`")
         for values in itertools.product(*axes.values()):
             keys = dict(zip(axes, values, strict=True))
+            if "config" in keys:
+                keys = _with_chosen_keys(keys, layers, sources)
             for key in keys.keys() & {"requests", "trace"}:
                 if not OPS[keys.get("op", "prefill")].mixed:
                     raise _source(layers, key).error(f"{key} has no effect: it needs `op: step`")
@@ -110,6 +129,18 @@ def _choices(name: str, defaults: Defaults | None, workload: WorkloadKeys) -> It
                 raise layer.at(key).error(f"{key} has no effect: it needs {_CONDITIONAL_KEYS[key][0]}")
 
 
+def _with_chosen_keys(keys: _Values, layers: list[CaseKeys], sources: Sources) -> _Values:
+    """A model that chooses its keys does so in prefill and in decode, so both give sparse cases."""
+    operation = OPS[keys.get("op", "prefill")]
+    if (topk := sources.kinds(keys["config"], operation.cached)[1]) is None:
+        return keys
+    if operation.mixed or operation.gradients or "kv_len" not in keys:
+        raise _source(layers, "config").error(
+            "index_topk: this model attends to chosen keys, so its `op` is prefill, decode or sparse, with a `kv_len`"
+        )
+    return {"q_len": operation.usual_q_len(keys["kv_len"]), "topk": topk} | keys | {"op": "sparse"}
+
+
 def _check_trace(keys: _Values, layers: list[CaseKeys], sources: Sources) -> None:
     """The limits, before any step is made."""
     if "trace" not in keys:
@@ -119,7 +150,7 @@ def _check_trace(keys: _Values, layers: list[CaseKeys], sources: Sources) -> Non
             raise _source(layers, key).error(f"{key}: expected at most {most:,}")
     if keys.get("sampling") == "stratified" and keys.get("steps", FEWEST_DRAWS) < FEWEST_DRAWS:
         raise _source(layers, "steps").error(f"steps: stratified sampling needs at least {FEWEST_DRAWS}")
-    kinds = len(sources.shapes(keys["config"], True)) if "config" in keys else 1
+    kinds = len(sources.kinds(keys["config"], True)[0]) if "config" in keys else 1
     sources.drawn_requests += kinds * sources.count_requests(_draw(keys, layers, sources))
     if sources.drawn_requests > MAX_DRAWN_REQUESTS:
         raise _source(layers, "steps", "trace").error(
@@ -159,7 +190,7 @@ def _shapes(keys: _Values, layers: list[CaseKeys], sources: Sources) -> Iterator
         return
     if dtype := sources.dtype(keys["config"]):
         own.setdefault("dtype", dtype)
-    for shape, count in sources.shapes(keys["config"], OPS[keys.get("op", "prefill")].cached).items():
+    for shape, count in sources.kinds(keys["config"], OPS[keys.get("op", "prefill")].cached)[0].items():
         gpus, rest = divmod(shape.heads, own.get("heads", shape.heads))
         if gpus > 1 and not rest and shape.kv_heads > 1 and "kv_heads" not in own:
             remark(f"heads {own['heads']} keeps every KV head of {keys['config']}; one GPU's share is `tp: {gpus}`")
@@ -211,6 +242,14 @@ def _case(workload: str, keys: _Values) -> Case:
     keys.setdefault("q_len", operation.usual_q_len(keys["kv_len"]))
     if keys.get("inputs") == "outliers":
         keys.setdefault("outlier_share", DEFAULT_OUTLIER_SHARE)
+    if operation.sparse:
+        keys = SPARSE_KEYS | keys
+        usual = {
+            "topk": SPARSE_KEYS["topk"],
+            "page_size": SPARSE_PAGE_SIZE,
+            "head_dim_v": min(keys["head_dim"], SPARSE_V_DIM),
+        }
+        keys |= {key: value for key, value in usual.items() if keys.get(key) is None}
     if keys.get("head_dim_v") == keys.get("head_dim", Case.model_fields["head_dim"].default):
         del keys["head_dim_v"]
     if operation.mixed:
@@ -219,6 +258,15 @@ def _case(workload: str, keys: _Values) -> Case:
 
 
 def _checked(case: Case, layers: list[CaseKeys]) -> Case:
+    for key, value in _FIXED_IF_SPARSE.items() if case.operation.sparse else ():
+        if getattr(case, key) != value:
+            raise _source(layers, key, "config").error(
+                f"{key}: a sparse case has {format_key(key, value)}, since it attends to chosen keys of one latent head"
+            )
+    if case.chosen_keys > MAX_CHOSEN_KEYS:
+        raise _source(layers, "topk", "extra_topk", "config").error(
+            f"a query may choose at most {MAX_CHOSEN_KEYS:,} keys"
+        )
     if case.latent and case.v_dim > case.head_dim:
         raise _source(layers, "head_dim_v").error(
             f"head_dim_v {case.v_dim} is more than head_dim {case.head_dim}, but a latent V is a part of K"

@@ -62,6 +62,12 @@ _NAME_SPELLINGS = {"type": "string", "minLength": 1, "examples": BUILTIN_KERNELS
 KernelName = Annotated[tuple[str, Any], Reader(lambda node, key: (node.read(key, scalars.name), node), _NAME_SPELLINGS)]
 
 
+_FORMATS = (656, 584, 528, 288)
+_CACHE_BYTES = Reader(
+    lambda node, key: int(choice(tuple(map(str, _FORMATS))).read(node, key)), lambda _: {"enum": list(_FORMATS)}
+)
+
+
 class KernelKeys(Keys, title="a kernel"):
     use: Annotated[str, choice(BUILTIN_KERNELS)] | None = Field(None, description="A built-in kernel.")
     # The catalogue says which built-in kernel takes which of these. A list makes a variant for each value.
@@ -80,6 +86,9 @@ class KernelKeys(Keys, title="a kernel"):
     seed: OneOrMore[Natural] | None = None
     iterations: OneOrMore[Natural] | None = None
     qk_int8: OneOrMore[Boolean] | None = None
+    cache_bytes: OneOrMore[Annotated[int, _CACHE_BYTES]] | None = Field(
+        None, description="Sparse: the format of the cache. Default: 656 at 576 columns, and 584 at 512."
+    )
     cache_seqlens: OneOrMore[Boolean] | None = Field(
         None, description="Decode: whether FA3 gets it. Default: the faster way."
     )

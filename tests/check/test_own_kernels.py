@@ -19,9 +19,10 @@ ON_GPU = torch.cuda.is_available()
 KINDS = {
     f"{op}-{kind}": list(cases)
     for op in ATTENTION_OPS
-    for base in first_calls(op, ["bf16"], [128 if ON_GPU else 32])[:1]
+    for base in first_calls(op, ["bf16"], [] if op == "sparse" else [128 if ON_GPU else 32])[:1]
     for kind, cases in groupby(single_cases(base, full=ON_GPU, on_gpu=ON_GPU), lambda case: case.kind)
     if ON_GPU or kind not in ("long", "repeated calls")
+    if ON_GPU or op != "sparse" or kind in ("holes", "second cache", "unused slots", "lse")
 }
 # The interpreter is slow, so without a GPU a step takes only what decode does not have.
 STEP_KINDS = (

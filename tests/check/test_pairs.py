@@ -67,7 +67,7 @@ def right_together(checkup):
     return {frozenset(pair) for features in right for pair in combinations(features, 2)}
 
 
-@pytest.mark.parametrize("op", ATTENTION_OPS)
+@pytest.mark.parametrize("op", [op for op in ATTENTION_OPS if op != "sparse"])
 def test_features_that_do_not_exclude_each_other_all_meet(op):
     checkup = run(op)
     names = [each.kind for each in checkup.features if each.kind in FEATURES]

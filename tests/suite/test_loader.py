@@ -66,7 +66,7 @@ def test_kernels():
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 def test_a_kernel_takes_every_option_that_the_catalogue_gives_it(kernel):
-    options = {key: {"path": "portable", "backend": "fa2"}.get(key, 1) for key in kernel.options}
+    options = {key: {"cache_bytes": 656, "path": "portable", "backend": "fa2"}.get(key, 1) for key in kernel.options}
     suite = parse_suite(f"kernels: {{x: {options | {'use': kernel.name}}}}\nworkloads: [{{seq_len: 8, kernels: x}}]")
     assert suite.kernel("x").options == options
 
