@@ -42,6 +42,8 @@ class Contender(ABC):
         """Refuses what it would otherwise leave out in silence."""
         if inputs.mods and not self.takes_mods:
             raise Unsupported("it takes no mask or score of a case's own; flex, sdpa and reference do")
+        if inputs.mods and inputs.case.operation.sparse:
+            raise Unsupported("a sparse case takes no mask or score; its lists say all that a query sees")
         if inputs.case.operation.sparse and not self.takes_chosen_keys:
             raise Unsupported("it takes no chosen keys; fused, fused-fp8, flashmla, flashmla-fp8 and vllm-fa3 do")
 

@@ -70,6 +70,8 @@ class UserKernel(Contender):
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(0)  # so that a random rotation repeats
             result = self._bound("prepare", own)(*own.qkv)
+        if "extra_cache" in own.keywords:  # which stays as it was, whatever becomes of k
+            own = replace(own, layout=own.layout | {"extra_cache": own.keywords["extra_cache"]})
         match result:
             case (Tensor() as q, Tensor() as k, Tensor() as v):
                 return replace(own, q=q, k=k, v=v)
@@ -120,6 +122,8 @@ class UserKernel(Contender):
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:
         """`prepare` may pack several values into a byte, or hand over an 8-bit cache among its keywords."""
         q, k, v = super().element_bytes(operands)
+        if operands.case.operation.sparse and k == 1:  # a token's bytes include its scales
+            return q, min(2, operands.k.shape[-1] / operands.case.head_dim), v
         k, v = (
             size / 2 if size == 1 and 2 * x.shape[-1] == width else size
             for size, x, width in ((k, operands.k, operands.case.head_dim), (v, operands.v, operands.case.v_dim))

@@ -107,7 +107,7 @@ class Inputs:
         if not self.case.operation.sparse:
             return self.layout | self.mask
         keywords = {name: x for name, x in (self.layout | self.mask).items() if name not in _IN_THE_INDICES}
-        return keywords | ({"extra_cache": self.k[1:]} if self.case.extra_topk else {})
+        return ({"extra_cache": self.k[1:]} if self.case.extra_topk else {}) | keywords
 
     @property
     def has_own_mask(self) -> bool:

@@ -31,6 +31,9 @@ def short(q, k, v, indices, **keywords):
 def one_cache(q, k, v, extra_cache, **keywords):
     return right(q, k, v, extra_cache=k, **keywords)
 
+def flat(q, k, v):
+    return q, k.flatten(0, 1)[:, None], v
+
 def dense(q, k, v, cache_seqlens, page_table, causal):
     return q
 """
@@ -87,6 +90,7 @@ def test_the_work_counts_chosen_keys():
 def test_a_sweep_tells_right_kernels_from_wrong_ones(tmp_path):
     keys = "op: sparse, batch: 2, q_len: 3, kv_len: 300, ragged: true, topk: 20, extra_topk: 9, sinks: true"
     kernels = dict.fromkeys(("right", "short", "one_cache", "dense"), "")
+    kernels["right"] = "prepare: 'mine.py:flat'"
     records = measure(write_suite(tmp_path, KERNELS, kernels, keys, "baseline: reference"))
     statuses = {"reference": "ok", "right": "ok", "short": "wrong", "one_cache": "wrong", "dense": "unsupported"}
     assert {name: record.status for name, record in records.items()} == statuses
