@@ -54,7 +54,8 @@ def _spec(
     path: str, heads: int, dim: int, v_dim: int, storage: tuple[int, ...], gpu: devices.Limits, interpreted: bool
 ) -> SparseSpec:
     is_small = gpu.shared_bytes < _SMALL_SHARED_BYTES
-    tile = 16 if heads <= 16 or is_small else 32, 16 if is_small else 32
+    would_spill = dim == v_dim and any(storage[::2])  # these formats have many scales, which take registers
+    tile = 16 if heads <= 16 or is_small or would_spill else 32, 16 if is_small else 32
     has_fp8, hopper = (gpu.capability >= least and not interpreted for least in ((8, 9), (9, 0)))
     return SparseSpec(heads, *tile, v_dim, dim - v_dim, *storage, has_fp8, hopper)  # type: ignore[call-arg, arg-type]
 

@@ -34,7 +34,7 @@ CASES = {
     "656, 1 head, padded, more splits than blocks": Case(heads=1, tokens=2, listed=5, padded=True, splits=2),
     "656, 20 heads, a negative scale, small keys": Case(heads=20, lengths=True, sinks=True, scale=-0.05, size=1e-3),
     "656, float16": Case(dtype=torch.float16, tokens=2),
-    "584, pages of 2, and a second one": Case(584, dim=512, page_size=2, extra=584, sinks=True, lengths=True),
+    "584, pages of 2, and a second one": Case(584, 17, dim=512, page_size=2, extra=584, sinks=True, lengths=True),
     "528 and 288, split": Case(528, dim=512, heads=3, extra=288, splits=2, padded=True),
     "bfloat16, 128 heads": Case(torch.bfloat16, heads=128, tokens=2, listed=33),
     "float16, 512 wide, and e4m3": Case(torch.float16, dim=512, dtype=torch.float16, extra=E4M3, padded=True),
