@@ -30,11 +30,8 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Adds to what `make test-long` runs: compiling for SM90, and without a GPU the widest sweeps of cases."""
     for item in items:
-        is_sweep = item.originalname in ("test_a_right_kernel_passes", "test_is_right")
-        is_8_bit_sweep = "prefill/test_results" in item.nodeid and any(x in item.name for x in ("-fp8-", "-qk8-"))
-        if item.path.name == "test_compiled.py" or (not HAS_GPU and (is_sweep or is_8_bit_sweep)):
+        if item.get_closest_marker("long_on_cpu") and not HAS_GPU:
             item.add_marker("long")
 
 

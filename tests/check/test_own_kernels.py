@@ -51,6 +51,7 @@ NOT_IN_FP8 = (
 )
 
 
+@pytest.mark.long_on_cpu
 @pytest.mark.parametrize(("kind", "kernel"), PAIRS)
 def test_is_right(kind, kernel, device):
     cases = KINDS[kind] if ON_GPU else [KINDS[kind][len(KINDS[kind]) // 8]]

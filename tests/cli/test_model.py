@@ -16,8 +16,8 @@ from fabench.models.running import IMPLEMENTATIONS, LanguageModel
 from fabench.models.scoring import Score
 from fabench.results import read_run
 from fabench.runner.worker import kernel_run
+from tests import fake_fa3
 from tests.cli.tiny_model import SHAPE, WORDS, save
-from tests.contenders import fake_fa3
 from tests.runner.in_process import measure
 
 MODEL = ("model", "tiny", "--device", "cpu", "--dtype", "fp16", "--out", "run")

@@ -9,7 +9,7 @@ from fabench.check.accuracy import Oracle
 from fabench.contenders import flashmla, load_contender
 from fabench.refusals import Unavailable, Unsupported
 from fused_mqa import reference
-from tests.contenders import fake_fa3
+from tests import fake_fa3
 from tests.contenders.test_peers import results
 from tests.inputs.cases import CPU, NO_SUITE, small_inputs
 

@@ -11,7 +11,7 @@ from fabench.contenders import fa3, load_contender, sdpa, vllm_fa3
 from fabench.refusals import Unavailable, Unsupported
 from fabench.suite import KernelSpec
 from fused_mqa import reference
-from tests.contenders import fake_fa3
+from tests import fake_fa3
 from tests.inputs.cases import CPU, EXTRAS, LAYOUTS, NO_SUITE, small_case, small_inputs
 
 every_layout = pytest.mark.parametrize("keys", LAYOUTS.values(), ids=LAYOUTS)

@@ -9,7 +9,7 @@ from fabench.refusals import Unsupported
 from fabench.suite import parse_suite
 from fused_mqa import flash_mla_interface
 from fused_mqa.common import devices
-from tests.contenders import fake_fa3
+from tests import fake_fa3
 from tests.inputs.cases import CPU, NO_SUITE
 
 V4 = "head_dim: 512, extra_topk: 9, sinks: true"

@@ -120,6 +120,7 @@ def test_the_full_level_looks_at_every_row_of_a_long_output():
     assert "from sequence 0, query 2500 to sequence 0, query 2509" in failures(checkup)["long"]
 
 
+@pytest.mark.long_on_cpu
 @pytest.mark.parametrize(
     ("name", "precision", "op"),
     [

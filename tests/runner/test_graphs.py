@@ -20,7 +20,7 @@ from fabench.runner.worker.attention import AttentionRun
 from fabench.runner.worker.search import best_settings
 from fabench.suite import Gate, Workload
 from fused_mqa import reference
-from tests.contenders import fake_fa3
+from tests import fake_fa3
 from tests.inputs.cases import small_case
 from tests.measure.fake_gpu import FakeGpu
 from tests.runner.in_process import InProcess, measure, write_suite

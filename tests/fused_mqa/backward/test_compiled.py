@@ -12,6 +12,8 @@ from fused_mqa.dispatch import plan_cache
 from tests.fused_mqa.other_gpus import assert_fit, compiled_for
 from tests.offline import TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
+pytestmark = pytest.mark.long
+
 
 def launch(options, path="hopper", limits=devices.H100):
     options = {"causal": True, "dim": 128, "kv_heads": 1, "deterministic": False, **options}

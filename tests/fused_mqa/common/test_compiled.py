@@ -18,6 +18,8 @@ from fused_mqa.common.launcher import kernel
 from fused_mqa.dispatch import plan_cache
 from tests.offline import as_gpu, in_compiler
 
+pytestmark = pytest.mark.long
+
 
 @triton.jit(do_not_specialize=["size"])
 def store_kernel(target, pair, size, VALUE: tl.constexpr):

@@ -9,6 +9,8 @@ from fused_mqa.kv_cache import KVCache
 from tests.fused_mqa.decode.test_small_gpus import L4
 from tests.offline import A100, as_gpu, in_compiler
 
+pytestmark = pytest.mark.long
+
 
 def cache_step(batch, options, path="hopper", limits=devices.H100):
     cache = KVCache(batch, 32768, 1, 128, dtype=torch.bfloat16, device="cpu", **options)

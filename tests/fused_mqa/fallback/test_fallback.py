@@ -19,8 +19,8 @@ from fused_mqa import (
 )
 from fused_mqa.common import launcher
 from fused_mqa.fallback import fa3, pytorch
+from tests import fake_fa3
 from tests.fused_mqa.backward import test_results as backward
-from tests.fused_mqa.fallback.fake_fa3 import FakeFa3
 from tests.fused_mqa.prefill.cases import Case, exact_attention, rel_error, run_and_check
 
 FAULTS = {
@@ -39,14 +39,6 @@ def failing(error):
 @pytest.fixture
 def qkv(device):
     return Case(40, batch=2, dim=16).tensors(device)
-
-
-@pytest.fixture
-def fake_fa3(monkeypatch):
-    module = FakeFa3()
-    monkeypatch.setattr(fa3, "installed", lambda: module)
-    monkeypatch.setattr(fa3, "_is_hopper", lambda device: True)
-    return module
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -106,14 +98,16 @@ def test_a_callers_mistake_is_never_rerouted(qkv):
         attention(*qkv, config=KernelConfig(block_k=48))
 
 
-def test_flash_attn_version_3_sends_calls_to_fa3_and_on_from_there(qkv, fake_fa3, monkeypatch):
+def test_flash_attn_version_3_sends_calls_to_fa3_and_on_from_there(qkv, monkeypatch):
+    fake_fa3.install_as_fallback(monkeypatch)
+    monkeypatch.setattr(pytorch, "attend_fused", after_fa3 := mock.Mock(wraps=pytorch.attend_fused))
     monkeypatch.setenv("FLASH_ATTN_VERSION", "3")
     with failing(AssertionError("ours ran")), warnings.catch_warnings(action="error", category=FallbackWarning):
         for function in (attention, fused_mqa_kernel):
             for softcap in (0.0, 2.0):
                 out = function(*qkv, causal=True, softcap=softcap)
                 assert rel_error(out, exact_attention(*qkv, causal=True, softcap=softcap)) < 1e-3
-    assert fake_fa3.calls == 2
+    assert [call.args[0].options.softcap for call in after_fa3.call_args_list] == [2.0, 2.0]
 
 
 def test_without_fa3_that_variable_warns_and_goes_to_pytorch(qkv, monkeypatch):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fused_mqa import KVCache, attention, attention_varlen, fused_mqa_kernel, reference
-from fused_mqa.fallback import fa3, pytorch
+from fused_mqa.fallback import pytorch
+from tests import fake_fa3
 from tests.fused_mqa.backward.test_results import gradients_of
-from tests.fused_mqa.fallback.fake_fa3 import FakeFa3
 from tests.fused_mqa.prefill.cases import LAYOUTS, Case, exact_attention, rel_error
 
 
@@ -18,8 +18,7 @@ def rerouted(request, monkeypatch):
     if request.param == "real":
         pytest.importorskip("flash_attn_interface")
     else:
-        monkeypatch.setattr(fa3, "installed", FakeFa3)
-        monkeypatch.setattr(fa3, "_is_hopper", lambda device: True)
+        fake_fa3.install_as_fallback(monkeypatch)
     return request.param
 
 

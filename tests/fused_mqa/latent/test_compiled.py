@@ -10,6 +10,8 @@ from fused_mqa.common import devices
 from tests.fused_mqa.latent.cases import EVERY_PATH, PORTABLE, Call
 from tests.offline import A100, TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
+pytestmark = pytest.mark.long
+
 CASES = EVERY_PATH | PORTABLE
 
 

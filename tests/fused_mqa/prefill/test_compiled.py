@@ -8,6 +8,8 @@ from fused_mqa.common import devices
 from tests.fused_mqa.other_gpus import assert_fit, compiled_for
 from tests.offline import TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
+pytestmark = pytest.mark.long
+
 
 def launch(options, fields=None, path="hopper", limits=devices.H100):
     options = {"causal": True, "config": KernelConfig(**fields or {}), **options}

@@ -79,7 +79,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "precision", [pytest.param(name, marks=[] if name == "16bit" else pytest.mark.long_on_cpu) for name in PRECISIONS]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_matches_float64(name, precision, path, device):
     run_and_check(CASES[name], device, path, PRECISIONS[precision])

@@ -8,6 +8,8 @@ from tests.emulation import GPUS
 from tests.fused_mqa.sparse.cases import CASES, Call
 from tests.offline import as_gpu, in_compiler
 
+pytestmark = pytest.mark.long
+
 
 def attend(name, path, limits=devices.H100):
     call = Call(CASES[name], "cpu")

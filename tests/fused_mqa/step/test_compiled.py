@@ -16,6 +16,8 @@ from fused_mqa.dispatch.plan import Stages
 from tests import offline
 from tests.offline import A100, TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
+pytestmark = pytest.mark.long
+
 E4M3 = torch.float8_e4m3fn
 
 
