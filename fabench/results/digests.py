@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fabench.suite import Suite
 
+PACKAGE = ".dist-info"  # ends the name of an installed package, whose version stands for its files
+
 
 def digest(paths: Iterable[Path]) -> str:
     whole = hashlib.sha256()
@@ -22,8 +24,16 @@ def project_folder(suite: Suite) -> Path:
     return (Path.cwd() if typed else suite.resolve(".")).resolve()
 
 
+def fingerprint(path: Path) -> str | None:
+    """A file's digest, or for `SITE/NAME.dist-info` the version of that package. None if it is not there."""
+    if path.suffix != PACKAGE:
+        return digest([path]) if path.is_file() else None
+    folders = path.parent.glob(f"{path.stem}-*{PACKAGE}")
+    return " ".join(sorted(each.stem.partition("-")[2] for each in folders)) or None
+
+
 def edited_files(suite: Suite, loaded: Mapping[str, str]) -> list[str]:
     """A file outside the project that is gone may have been a cache's, and does not count."""
-    paths = {name: project_folder(suite) / name for name in loaded}
-    present = (name for name, path in paths.items() if path.is_file() or not name.startswith(".."))
-    return [name for name in present if digest([paths[name]]) != loaded[name]]
+    now = {name: fingerprint(project_folder(suite) / name) for name in loaded}
+    present = (name for name in loaded if now[name] or not name.startswith(".."))
+    return [name for name in present if (now[name] or digest([])) != loaded[name]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from fabench.errors import FabenchError
-from fabench.results.digests import digest, project_folder
+from fabench.results.digests import PACKAGE, digest, fingerprint, project_folder
 from fabench.revisions.checkout import CACHE_VARIABLES
 from fabench.suite import Suite
 
@@ -21,6 +21,8 @@ class LoadedFile(NamedTuple):
 
     @classmethod
     def of(cls, path: Path, started: float) -> Self:
+        if path.suffix == PACKAGE and (version := fingerprint(path)):
+            return cls(version, False)
         with suppress(OSError):
             return cls(digest([path]), started < path.stat().st_mtime <= time.time())
         return cls("", True)

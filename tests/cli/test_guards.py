@@ -1,5 +1,6 @@
 """Ways in which a run could pass without having measured what it claims."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -88,12 +89,29 @@ def attend(q, k, v, causal):
     write({"k.py": kernel, "lib/tiles.py": "", "lib/long_tiles.py": "", "lib/unused.py": ""})
     sweep = (*SWEEP, "mine=k.py:attend", "--out", "run", "--resume")
     assert fabench(*sweep).exit_code == 0
-    assert set(read_run("run").info.loaded) == {"k.py", "lib/tiles.py", "lib/long_tiles.py"}
+    loaded = {name for name in read_run("run").info.loaded if not name.endswith(".dist-info")}
+    assert loaded == {"k.py", "lib/tiles.py", "lib/long_tiles.py"}
     write({"lib/unused.py": "TILE = 2"})
     assert fabench(*sweep).exit_code == 0
     write({"lib/long_tiles.py": "TILE = 2"})
     result = fabench(*sweep)
     assert (result.exit_code, "lib/long_tiles.py has changed" in result.output) == (2, True)
+
+
+@pytest.mark.long
+def test_resume_refuses_another_version_of_a_package_that_the_kernel_imports(fabench, files, monkeypatch):
+    site = Path("site-packages").resolve()
+    for name in ("tiles", "unused"):
+        write({f"{name}.py": "", f"{name}-1.0.dist-info/RECORD": f"{name}.py,,"}, site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    write({"k.py": f"import tiles\n{KERNEL}"})
+    sweep = (*SWEEP, "mine=k.py:attend", "--out", "run", "--resume")
+    assert fabench(*sweep).exit_code == 0
+    (site / "unused-1.0.dist-info").rename(site / "unused-2.0.dist-info")
+    assert fabench(*sweep).exit_code == 0
+    (site / "tiles-1.0.dist-info").rename(site / "tiles-2.0.dist-info")
+    result = fabench(*sweep)
+    assert (result.exit_code, "site-packages/tiles.dist-info has changed" in result.output) == (2, True)
 
 
 def test_shards_that_loaded_two_versions_of_a_file_are_not_merged(fabench, store):

@@ -13,7 +13,7 @@ from ray.util import ActorPool
 
 from fabench.errors import FabenchError, MachineError
 from fabench.results import LaunchProfile, Profile, Record
-from fabench.results.digests import edited_files, project_folder
+from fabench.results.digests import edited_files, fingerprint, project_folder
 from fabench.runner.executors.connection import cluster_address, connected
 from fabench.runner.executors.devices import shared_environment
 from fabench.runner.executors.shipment import Shipment
@@ -140,7 +140,7 @@ class RayExecutor(Executor):
         """Those that this machine has too. A node's own copy of a file that was not shipped must be the same."""
         project = project_folder(self._suite)
         new = {name: each for name, each in loaded.items() if self._loaded.get(name) != each}
-        new = {name: each for name, each in new.items() if (project / name).is_file()}
+        new = {name: each for name, each in new.items() if fingerprint(project / name)}
         if others := edited_files(self._suite, {name: new[name] for name in new.keys() - self.sources.keys()}):
             raise MachineError(f"{device} has another version of {', '.join(others)} than this machine")
         self._loaded |= new

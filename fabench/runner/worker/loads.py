@@ -1,4 +1,4 @@
-"""Which of the user's files this process has run, compiled or linked, however it found them."""
+"""Which files of the user's, and which packages, this process has run, compiled or linked, however it found them."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from fabench.results.digests import PACKAGE
 from fabench.revisions.imports import is_installed, site_of
 from fabench.revisions.native import NATIVE_SUFFIXES, is_binary
 
@@ -30,7 +31,7 @@ class Loads:
         names = (self._names | self._mapped()) - self._reported
         self._reported |= names
         paths = {Path(os.path.realpath(os.path.join(*name))) for name in names}
-        return tuple(sorted(path for path in paths if self._is_users(path)))
+        return tuple(sorted({each for path in paths for each in self._tracked(path)}))
 
     def _notice(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec":
@@ -54,12 +55,25 @@ class Loads:
             return {("", row[5]) for row in rows if row[5:] and is_binary(Path(row[5]))}
         return set()
 
-    def _is_users(self, path: Path) -> bool:
+    def _tracked(self, path: Path) -> list[Path]:
+        """The file itself if it is the user's, or else the packages from an index that it may belong to."""
         if not (self._harness.isdisjoint(path.parents) and os.path.isfile(path)):
-            return False
+            return []
         if site := site_of(path):
-            return path.relative_to(site).parts[0] in _installed_from_source(site)
-        return not is_installed(path)
+            top = path.relative_to(site).parts[0]
+            return [path] if top in _installed_from_source(site) else _packages(site).get(top, [])
+        return [] if is_installed(path) else [path]
+
+
+@cache
+def _packages(site: Path) -> dict[str, list[Path]]:
+    """For each top-level name, the packages that have files under it, each as `SITE/NAME.dist-info`."""
+    packages: dict[str, list[Path]] = {}
+    for record in site.glob(f"*{PACKAGE}/RECORD"):
+        with suppress(OSError):
+            for top in set(re.findall(r"^[^/,\n]+", record.read_text(errors="replace"), re.MULTILINE)):
+                packages.setdefault(top, []).append(site / (record.parent.name.partition("-")[0] + PACKAGE))
+    return packages
 
 
 @cache
