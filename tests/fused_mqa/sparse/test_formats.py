@@ -62,6 +62,8 @@ def test_a_round_trip_loses_only_rounding(format, most, draw, device):
     assert ((held - keys).norm(dim=1) / keys.norm(dim=1)).max() < most
 
 
-def test_plain_e4m3_saturates(device, ints):
-    cache = filled(E4M3, torch.full((1, 512), -1e4, device=device), 1)
-    assert (read_sparse_cache(cache, ints([0])) == -448).all()
+@pytest.mark.parametrize(("format", "largest"), [(E4M3, 448), (288, 2688)], ids=str)
+def test_a_value_past_the_range_is_stored_as_nan(format, largest, device, ints):
+    keys = torch.tensor([[-largest], [-1.1 * largest]], device=device).expand(2, 512)
+    held = read_sparse_cache(filled(format, keys, 2), ints([0, 1]))
+    assert (held[0] == -largest).all() and held[1].isnan().all()

@@ -16,11 +16,11 @@ _LARGEST, _LEAST_SCALE = 6.0, 2.0**-9
 
 
 def encode(keys: Tensor) -> Tensor:
-    """To the nearest, ties to even. A group that is not finite gets a scale of NaN."""
+    """To the nearest, ties to even. A group that is not finite, or past the range, gets a scale of NaN."""
     groups = keys.float().unflatten(-1, (-1, 16))
     largest = groups.abs().amax(-1)
-    scales = (largest / _LARGEST).clamp(_LEAST_SCALE, codes.E4M3_MAX).where(largest.isfinite(), torch.nan)
-    scales = scales.to(codes.E4M3)
+    fits = largest <= _LARGEST * codes.E4M3_MAX
+    scales = (largest / _LARGEST).clamp(_LEAST_SCALE, codes.E4M3_MAX).where(fits, torch.nan).to(codes.E4M3)
     size = (groups / scales.float()[..., None]).abs().nan_to_num(0).clamp(max=_LARGEST)
     place = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
     nibbles = (place + 8 * groups.signbit()).flatten(-2).to(torch.uint8)

@@ -9,8 +9,8 @@ from fused_mqa.sparse.formats.codes import E4M3, E4M3_MAX, widen_e4m3
 
 
 def encode(keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """e4m3 saturates."""
-    return (keys.clamp(-E4M3_MAX, E4M3_MAX) if dtype == E4M3 else keys).to(dtype)
+    """A value past e4m3's range becomes NaN, as in the other caches."""
+    return (keys.where(keys.abs() <= E4M3_MAX, torch.nan) if dtype == E4M3 else keys).to(dtype)
 
 
 @triton.jit
