@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=suite.schema.json
 #
 # FP8's error against length, outliers and the rotation, beside 16 bits and FA3's FP8. Rounds are few, so read speeds
-# from h100.yaml. The last workload needs tensors from a model, and is `unavailable` without them: see docs/fp8.md.
+# from h100.yaml. The last workload needs tensors from a model, and is `unavailable` without them: see docs/commands.md.
 name: fp8
 requires: sm90
 baseline: fused

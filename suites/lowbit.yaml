@@ -2,7 +2,7 @@
 #
 # Speed against error under 16 bits: caches of integer codes in decode, and int8 scores in prefill. Every cache takes
 # 256 MB or more in 16 bits. The last workload needs tensors from a model, and is `unavailable` without them: see
-# docs/fp8.md.
+# docs/commands.md.
 name: lowbit
 requires: sm90
 baseline: fa3

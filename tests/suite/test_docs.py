@@ -20,6 +20,6 @@ def test_the_example_suite_loads():
 
 def test_every_key_and_column_is_documented():
     assert {"pacing", "seq_len", "block_q", "cases", "over"} <= KEYS
-    for pages, names in ((["suites"], KEYS), (["run-format", "metrics", "models"], COLUMNS)):
+    for pages, names in ((["suites"], KEYS), (["reports", "suites", "metrics", "models"], COLUMNS)):
         text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
         assert set(names) - set(re.findall(r"`(\w+)`", text)) == set()
