@@ -204,15 +204,15 @@ class KVCache:
             self._pool.reserve(dict(enumerate(wanted)), self._lengths.on_host)
 
     def truncate(self, lengths: PerSequence | int) -> None:
-        """Forgets each sequence's tokens past its entry in `lengths`, and clears `overflowed`. 0 empties the cache.
+        """Forgets each sequence's tokens past its entry in `lengths`. 0 empties the cache.
 
+        It clears `overflowed`, except where the entry is beyond the sequence's length and so counts lost tokens.
         With `pages`, a sequence that loses tokens gives back its pages past them, also the reserved ones.
         """
         is_captured = self._capturing()
         self._follow_table(rounds=False)
         before = self._lengths.on_host() if self._pool and not is_captured else None
-        is_empty = self._lengths.truncate(lengths, is_captured)
-        self.overflowed.zero_()
+        is_empty = self._lengths.truncate(lengths, self.overflowed, is_captured)
         if self._pool and before is not None:
             after = self._lengths.on_host()
             self._pool.release([b for b, length in enumerate(after) if is_empty or length < before[b]], after)

@@ -41,13 +41,17 @@ class CacheLengths:
         wanted = [tokens] * len(chosen) if counts is None else checks.on_host(counts)
         return {b: before[b] + min(max(count, 0), tokens) for b, count in zip(chosen, wanted, strict=True)}
 
-    def truncate(self, lengths: PerSequence | int, is_captured: bool) -> bool:
-        """Returns whether the host can tell that no token is left."""
+    def truncate(self, lengths: PerSequence | int, overflowed: Tensor, is_captured: bool) -> bool:
+        """Returns whether the host can tell that no token is left. Clears `overflowed` of the sequences it reaches."""
         if isinstance(lengths, Tensor | Sequence):
-            self.on_device.clamp_(max=self.per_sequence("lengths", lengths, len(self.on_device))).clamp_(min=0)
+            limits = self.per_sequence("lengths", lengths, len(self.on_device))
+            overflowed.logical_and_(self.on_device < limits)
+            self.on_device.clamp_(max=limits).clamp_(min=0)
             most = self._max_len
         else:
-            most = min(checks.check_count("lengths", lengths), self._max_len)
+            limit = min(checks.check_count("lengths", lengths), self._max_len + 1)
+            overflowed.logical_and_(self.on_device < limit)
+            most = min(limit, self._max_len)
             self.on_device.clamp_(max=most)
         self.known = None
         if self.bound is not None and not is_captured:

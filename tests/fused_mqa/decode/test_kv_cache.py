@@ -79,6 +79,16 @@ def test_where_the_host_cannot_check_the_device_drops_the_write(make, draw, monk
     assert torch.equal(cache.read(1)[0], k[1].float())
 
 
+@pytest.mark.parametrize(("lengths", "spoilt"), [([1, 99], True), (9, True), ([1, 8], False), (4, False)], ids=str)
+def test_a_sequence_that_lost_tokens_is_nan_until_it_is_truncated_itself(lengths, spoilt, make, draw, monkeypatch):
+    cache, (k, v) = make(max_len=10), draw(2, 2, 8, 2, 64)
+    cache.append(k, v, counts=[2, 8])
+    monkeypatch.setattr(cache, "_capturing", lambda: True)
+    cache.append(k, v, counts=[3, 3])
+    cache.truncate(lengths)
+    assert cache.attend(draw(2, 1, 2, 64)).isnan().flatten(1).any(1).tolist() == [False, spoilt]
+
+
 def test_truncate_makes_room_again(make, draw, ints):
     cache, (k, v) = make(max_len=8), draw(2, 2, 8, 2, 64)
     cache.append(k, v)
