@@ -1,9 +1,12 @@
-"""The manual's links lead somewhere, and its Python examples run."""
+"""The manual's links lead somewhere, its suites load, and its Python examples run."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+
+from fabench.suite import parse_suite
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,6 +43,14 @@ def test_the_source_names_only_pages_that_exist():
     files = [path for folder in folders for kind in ("py", "yaml") for path in (ROOT / folder).rglob(f"*.{kind}")]
     named = {name for path in files for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
     assert named and {name for name in named if not (ROOT / name).exists()} == set()
+
+
+def test_every_suite_that_the_manual_shows_loads(tmp_path):
+    shutil.copytree(ROOT / "docs/examples", tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "synthetic-trace.csv", tmp_path / "requests.csv")
+    blocks = [block for page in PAGES for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
+    suites = [parse_suite(block, tmp_path / "suite.yaml") for block in blocks if "workloads:" in block]
+    assert suites and all(suite.cases for suite in suites)
 
 
 def run_examples(page):
