@@ -9,13 +9,15 @@ from torch._C import _is_any_autocast_enabled
 
 from fused_mqa.call import checks
 from fused_mqa.call.problem import Bounds, Options, Problem, Results
-from fused_mqa.call.storage import Cached, Descales, NewTokens, Packing, Rotary
+from fused_mqa.call.storage import Cached, Descales, Encoding, NewTokens, Packing, Rotary
 from fused_mqa.call.values import named
 from fused_mqa.config import KernelConfig, Plan, UnsupportedError
 from fused_mqa.dispatch import derivatives, plan_cache
 from fused_mqa.dispatch.planner import Planner
 
 _AUTOCAST_DTYPES = (torch.float32, *checks.DTYPES)
+# What describes an engine's own cache of integer codes, beside the keywords of `fused_mqa_kernel`.
+CODE_KEYWORDS = "format", "scales", "hadamard"
 
 
 def attention(
@@ -204,9 +206,19 @@ def prefill_problem(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Problem
 
 
 def cached_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, keywords: dict[str, Any]) -> Problem:
-    """The problem of `fused_mqa_kernel` with these keywords, unchecked."""
+    """The problem of `fused_mqa_kernel` with these keywords, and any `CODE_KEYWORDS`, unchecked."""
     problem = Problem.of(q, k_cache, v_cache, keywords, is_cached=True)
+    if codes := keywords.get("format"):
+        problem.format, problem.encoding = codes, Encoding(keywords["scales"], keywords["hadamard"])
     return packed(problem, Packing(keywords.get("cu_seqlens_q")), keywords.get("max_seqlen_q"), None)
+
+
+def attend_to_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, keywords: dict[str, Any]) -> Any:
+    """`fused_mqa_kernel`, which with `CODE_KEYWORDS` reads words of codes that are written already."""
+    if keywords.get("format") is None:
+        return fused_mqa_kernel(q, k_cache, v_cache, **{name: x for name, x in keywords.items() if name != "scales"})
+    problem = cached_problem(q, k_cache, v_cache, keywords)
+    return returned(plan_cache.lookup(problem)(problem), keywords.get("out"), keywords.get("cu_seqlens_q"))
 
 
 def decode_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, **keywords: Any) -> Problem:

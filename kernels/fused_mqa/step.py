@@ -16,7 +16,10 @@ from fused_mqa.dispatch.replay import Repeat, Replay
 from fused_mqa.fallback import is_rerouted
 
 # What may differ from layer to layer, in the order of `run`'s arguments.
-_LAYER_TENSORS = ("q", "k_cache", "v_cache", "out", "sinks", "k_descale", "v_descale", "q_descale", "k", "v", "qv")
+_LAYER_TENSORS = (
+    *("q", "k_cache", "v_cache", "out", "sinks", "k_descale", "v_descale", "q_descale"),
+    *("k", "v", "qv", "scales"),
+)
 _OPTIONAL = _LAYER_TENSORS[3:]
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -83,14 +86,14 @@ class StepPlan:
     def run(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None = None, sinks: Tensor | None = None,
         k_descale: Tensor | None = None, v_descale: Tensor | None = None, *, q_descale: Tensor | None = None,
-        k: Tensor | None = None, v: Tensor | None = None, qv: Tensor | None = None,
+        k: Tensor | None = None, v: Tensor | None = None, qv: Tensor | None = None, scales: Tensor | None = None,
     ) -> Any:  # fmt: skip
         """One layer's attention, as `fused_mqa_kernel` returns it.
 
         q and the caches must have the shapes, strides and types that were planned for. Any other tensor takes the
-        place of the one that `plan_step` was given.
+        place of the one that `plan_step` was given. `scales` is for the plans of `api.CODE_KEYWORDS`.
         """
-        tensors: Any = q, k_cache, v_cache, out, sinks, k_descale, v_descale, q_descale, k, v, qv
+        tensors: Any = q, k_cache, v_cache, out, sinks, k_descale, v_descale, q_descale, k, v, qv, scales
         if self._defaults:
             tensors = *tensors[:3], *[y if x is None else x for x, y in zip(tensors[3:], self._defaults, strict=True)]
         pointers: list[int] = []
@@ -160,7 +163,8 @@ class StepPlan:
             return None
         own, (q_descale, k_descale, v_descale) = replay.problem, replay.problem.descales or Descales()
         given = own.q, own.k, own.v, own.out and replay.out, own.sinks, k_descale, v_descale, q_descale
-        varying = [x for x in (*given, *(own.new or ())[:2], own.qv, not own.out and replay.out, replay.lse) if x]
+        rarer = *(own.new or ())[:2], own.qv, own.encoding and own.encoding.scales
+        varying = [x for x in (*given, *rarer, not own.out and replay.out, replay.lse) if x]
         places = [replay.operands.index(x) for x in varying]
         q, skipped = problem.q, int(problem.packs_q)
         is_like_q = q.is_contiguous() and (q.shape, q.dtype) == (out.shape, out.dtype)
@@ -173,10 +177,12 @@ class StepPlan:
             for name, x, planned in zip(_LAYER_TENSORS, tensors, self._layouts, strict=False):
                 if (layout := _layouts(checks.check_tensor(name, x))[0]) != planned:
                     raise ValueError(f"{name} is {_in_words(*layout)}, but the plan is for {_in_words(*planned)}")
+        if tensors[-1] is not None and self._keywords.get("format") is None:
+            raise ValueError("scales describe a cache of integer codes, and this plan is for none")
         return self._keywords | dict(zip(_OPTIONAL, tensors[3:], strict=True))
 
     def _run_unplanned(self, tensors: Any) -> Any:
-        return api.fused_mqa_kernel(*tensors[:3], **self._named(tensors))
+        return api.attend_to_cache(tensors[0], tensors[1], tensors[2], self._named(tensors))
 
 
 def _key(tensors: Any, pointers: list[int]) -> Any:

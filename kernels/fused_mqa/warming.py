@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from fused_mqa.common.recording import Operand, recording, without_memory
 from fused_mqa.config import padded_dim
 from fused_mqa.dispatch import plan
 from fused_mqa.dispatch.planner import Planner
-from fused_mqa.dispatch.routes import Copied, InPlace
+from fused_mqa.dispatch.routes import Copied, InPlace, Route
 from fused_mqa.prefill.hopper.merge import ROOM
 from fused_mqa.prefill.staging import ROOM_BYTES
 
@@ -47,23 +47,50 @@ def warm_up(
             raise ValueError(f"{name} must be at least 1")
     if given := sorted(_FROM_THE_STEP & options.keys()):
         raise TypeError(f"warm_up covers every step, so it takes no {given[0]}")
-    checks.check_keywords(api.fused_mqa_kernel, options)
+    checks.check_keywords(
+        api.fused_mqa_kernel, {name: x for name, x in options.items() if name not in api.CODE_KEYWORDS}
+    )
     if checks.check_tensor("k_cache", k_cache).ndim != 4:
         raise ValueError(f"k_cache must be [pages, page_size, kv_heads, dim], but its shape is {list(k_cache.shape)}")
     dtype = dtype or (torch.bfloat16 if k_cache.dtype == E4M3 else k_cache.dtype)
-    widths = _spread(len(k_cache)) if page_table is None else [checks.check_tensor("page_table", page_table).shape[-1]]
-    q, numbers = k_cache.new_empty(1, heads, k_cache.shape[3], dtype=dtype), k_cache.new_zeros(2, dtype=torch.int32)
+    widths = spread(len(k_cache)) if page_table is None else [checks.check_tensor("page_table", page_table).shape[-1]]
+    dim = k_cache.shape[3] * (codes.keys.parts if (codes := options.get("format")) else 1)
+    q, numbers = k_cache.new_empty(1, heads, dim, dtype=dtype), k_cache.new_zeros(2, dtype=torch.int32)
     one = {name: x[:1] if isinstance(x, Tensor) and name in _PER_REQUEST else x for name, x in options.items()}
     one |= {"cu_seqlens_q": numbers, "max_seqlen_q": 1, "cache_seqlens": numbers[:1], "page_table": numbers[None]}
     model = checks.checked(api.cached_problem(q, k_cache, v_cache, one))
-    planner = Planner(model)
-    if planner.path == "reference" or devices.INTERPRETED:
+    if (planner := Planner(model)).path == "reference":
         return 0
-    with devices.current(k_cache.device):
-        launches = _launches(planner, model, _steps(min(max_batch, checks.MAX_REQUESTS), max_tokens), widths)
+    # A latent kernel is compiled for each number of tiles that a request's rows fill, up to 16.
+    steps = _steps(min(max_batch, checks.MAX_REQUESTS), max_tokens, 1.03 if model.is_latent else 1.15)
+    return compile_ahead(_distinct_steps(planner, model, steps, widths), k_cache.device)
+
+
+def compile_ahead(calls: Iterable[Callable[[], object]], device: torch.device) -> int:
+    """Compiles, in parallel, the kernels that these calls would launch, and returns how many were new.
+
+    The calls' PyTorch operations do run. An entry point that keeps its launches must go through `run_stages`.
+    """
+    if devices.INTERPRETED or devices.choose_path(device, None) == "reference":
+        return 0
+    found: dict[Any, Recorded] = {}
+    with devices.current(device):
+        for call in calls:
+            with recording() as recorded:
+                call()
+            for launch in recorded:
+                if (own := launch.kernel.key(launch.arguments)) not in launch.kernel.compiled:
+                    found.setdefault((launch.kernel, own), without_memory(launch))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda launch: _compile(launch, k_cache.device), launches))
-    return len(launches)
+            list(pool.map(lambda launch: _compile(launch, device), found.values()))
+    return len(found)
+
+
+def run_stages(problem: Problem, planner: Planner | None = None, route: Route | None = None) -> None:
+    """Runs a checked problem, and keeps no plan of it."""
+    planner = planner or Planner(problem)
+    stages = plan.Stages(problem, route or planner.route(problem), planner.path == "hopper")
+    stages.run(problem, *stages.allocate(problem))
 
 
 def scratch_bytes(kv_heads: int, head_dim: int, max_len: int, *, copies: bool) -> int:
@@ -73,27 +100,26 @@ def scratch_bytes(kv_heads: int, head_dim: int, max_len: int, *, copies: bool) -
     return 2 * partial_results + (max(ROOM_BYTES, 4 * kv_heads * dim * max_len) if copies else 0)
 
 
-def _spread(high: int, every: int = 1, growth: float = 2.0) -> list[int]:
+def spread(high: int, every: int = 1, growth: float = 2.0) -> list[int]:
     """All numbers up to `every`, and then some up to `high`. Choices change at powers of two, so those are in."""
     grown = [math.ceil(every * growth**power) for power in range(math.ceil(math.log(max(high / every, 1), growth)))]
     powers = [(1 << power) + offset for power in range(high.bit_length()) for offset in (0, 1)]
     return sorted({x for x in (*range(1, every), *grown, *powers, high) if x <= high})
 
 
-def _steps(max_batch: int, max_tokens: int) -> Iterator[tuple[int, int, int]]:
+def _steps(max_batch: int, max_tokens: int, growth: float) -> Iterator[tuple[int, int, int]]:
     """(requests, the longest one's tokens, all tokens)."""
-    for batch, longest in product(_spread(min(max_batch, max_tokens), 48, 1.06), _spread(max_tokens, 24, 1.15)):
+    for batch, longest in product(spread(min(max_batch, max_tokens), 48, 1.06), spread(max_tokens, 24, growth)):
         for tokens in {min(longest + batch - 1, max_tokens), min(batch * longest, max_tokens)}:
             yield batch, longest, tokens
 
 
-def _launches(
+def _distinct_steps(
     planner: Planner, model: Problem, steps: Iterator[tuple[int, int, int]], widths: list[int]
-) -> list[Recorded]:
-    """One of each that has yet to be compiled."""
+) -> Iterator[Callable[[], None]]:
+    """A call for each step that may launch other kernels than those before it."""
     assert model.cache
     device, (_, _, heads, dim), seen = model.k.device, model.q.shape, set()
-    found: dict[Any, Recorded] = {}
     for (batch, longest, tokens), width in product(steps, widths):
         problem = replace(
             model,
@@ -107,14 +133,7 @@ def _launches(
         if (key := (next_power_of_2(batch) if is_prefill else batch, *[x.launch_key for x in route])) in seen:
             continue
         seen.add(key)
-        problem = _with_tensors(problem)
-        stages = plan.Stages(problem, route, planner.path == "hopper")
-        with recording() as recorded:
-            stages.run(problem, *stages.allocate(problem))
-        for launch in recorded:
-            if (own := launch.kernel.key(launch.arguments)) not in launch.kernel.compiled:
-                found.setdefault((launch.kernel, own), without_memory(launch))
-    return list(found.values())
+        yield partial(run_stages, _with_tensors(problem), planner, route)
 
 
 def _with_tensors(problem: Problem) -> Problem:

@@ -76,10 +76,10 @@ class Encoding(NamedTuple):
 
     scales: Tensor
     hadamard: Any
-    centres: Tensor
-    """These three are those of `formats.centre`."""
-    first_keys: Tensor
-    homes: Any
+    centres: Any = None
+    """These three are those of `formats.centre`. An engine's cache of codes has none."""
+    first_keys: Any = None
+    homes: Any = None
 
 
 @dataclass(frozen=True)

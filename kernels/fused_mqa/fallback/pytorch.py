@@ -111,8 +111,10 @@ def read(problem: Problem, row: int, length: int) -> tuple[Tensor, Tensor]:
     if problem.encoding is None:
         return k.float(), v.float()
     scales = reference.read_cache(problem.encoding.scales, row, length, table)
-    centres = problem.encoding.centres
-    own = centres[row] if table is None else centres[table[row, :1].clamp(0, len(centres) - 1)]
+    if (centres := problem.encoding.centres) is None:
+        own = scales.new_zeros(())
+    else:
+        own = centres[row] if table is None else centres[table[row, :1].clamp(0, len(centres) - 1)]
     return cache.decode(k, v, scales, own, problem.encoding, problem.format)
 
 
