@@ -68,25 +68,26 @@ class EngineProcess:
 
 
 class Engines:
-    """`count` of them share the device's memory, and all get the cache of the first."""
+    """`count` of them share the device's memory, and all get room for as many tokens as the first."""
 
     def __init__(self, name: str, arguments: dict[str, Any], count: int, device: torch.device) -> None:
         self._name, self._arguments, self._device = name, arguments, device
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
             self._arguments = {"gpu_memory_utilization": _MEMORY_SHARE * free / total / count} | arguments
-        self._started: dict[str, EngineProcess | Exception] = {}
+        self._started: dict[tuple[str, str | None], EngineProcess | Exception] = {}
 
-    def of(self, path: str) -> EngineProcess:
-        """An engine that could not start is not tried again."""
-        engine = self._started.get(path)
+    def of(self, path: str, cache: str | None = None) -> EngineProcess:
+        """`cache` is a `kv_cache_dtype` of its own. An engine that could not start is not tried again."""
+        engine = self._started.get((path, cache))
         if engine is None or not (isinstance(engine, Exception) or engine.usable):
             try:
-                engine = EngineProcess(self._device, self._name, path, self._arguments)
+                own = {"kv_cache_dtype": cache} if cache else {}
+                engine = EngineProcess(self._device, self._name, path, self._arguments | own)
                 self._arguments = self._arguments | {"num_gpu_blocks_override": engine.facts.cache_blocks}
             except Exception as error:
                 engine = error
-            self._started[path] = engine
+            self._started[path, cache] = engine
         if isinstance(engine, Exception):
             raise engine
         return engine

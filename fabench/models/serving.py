@@ -12,7 +12,7 @@ import torch
 
 from fabench.models.loading import has_random_weights, save_config
 from fabench.serving.traces import TracedRequest
-from fabench.vllm_plugin import BACKEND
+from fabench.vllm_plugin import take_custom
 
 OURS, THEIRS = "fused_mqa", "vllm_fa3"
 _BACKENDS: dict[str, dict[str, Any]] = {
@@ -41,9 +41,8 @@ class Engine:
 
     def __init__(self, name: str, path: str, arguments: dict[str, Any]) -> None:
         import vllm
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-        register_backend(AttentionBackendEnum.CUSTOM, BACKEND)  # whatever plugins are installed
+        take_custom()  # whatever plugins are installed
         arguments = arguments | {"attention_config": dict(_BACKENDS[path]), "skip_tokenizer_init": True}
         if has_random_weights(name):
             with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,9 @@ from fabench.serving.traces import TracedRequest, read_trace
 from fabench.suite import Case, Suite, Workload, format_length
 from fabench.suite.case import FILE_PREFIX
 
-KERNELS = ("vllm-fa3", "fused", "fused-fp8")
+_USUAL_KERNELS = ("vllm-fa3", "fused", "fused-fp8")
+OWN_CACHES = {"fused-kv8": "int8_per_token_head"}  # vLLM's `kv_cache_dtype`, for which such a kernel gets an engine
+KERNELS = (*_USUAL_KERNELS, *OWN_CACHES)
 Load = tuple[int, int, int]  # requests, and the tokens of each one's prompt and answer
 
 _LENGTHS = (4096, 65_536)
@@ -40,11 +42,16 @@ def serving_suite(
     min_speedup: float | None,
 ) -> Suite:
     baseline = baseline or KERNELS[0]
-    kernels = tuple(dict.fromkeys([baseline, *(kernels or KERNELS[1:])]))
+    kernels = tuple(dict.fromkeys([baseline, *(kernels or _USUAL_KERNELS[1:])]))
     if other := next((kernel for kernel in kernels if kernel not in KERNELS), None):
         raise FabenchError(f"--engine vllm cannot serve on {other}; it takes {', '.join(KERNELS)}")
     if key := next((key for key in engine_args if key in _RESERVED or key.endswith("_parallel_size")), None):
         raise FabenchError(f"--engine-args cannot set {key}, which the comparison rests on")
+    for kernel, cache in OWN_CACHES.items():
+        if engine_args.get("kv_cache_dtype") == cache:
+            raise FabenchError(
+                f"--engine-args sets every engine's cache, and FA3 has no {cache}; use --kernel {kernel}"
+            )
     config = load_config(name)
     most = engine_args.get("max_model_len")
     most = most if type(most) is int and most > 0 else most_positions(config) or max(_LENGTHS) + 1

@@ -16,7 +16,7 @@ from fabench.models.serving_plan import requests_of
 from fabench.results import Environment, RunInfo, RunWriter, read_run
 from fabench.runner.worker.serving import close_engines
 from fabench.suite import Selection
-from fused_mqa.integrations import vllm_step
+from fused_mqa.integrations.vllm import step
 from tests.cli.tiny_model import SHAPE
 from tests.fused_mqa.integrations import fake_vllm
 from tests.runner.in_process import measure
@@ -66,7 +66,7 @@ def started(monkeypatch, fresh_library):
     paths = []
 
     def in_process(device, name, path, arguments):
-        paths.append(path)
+        paths.append(path + "+int8" * ("kv_cache_dtype" in arguments))
         engine = serving.Engine(name, path, arguments)
         ask = lambda method, *arguments: getattr(engine, method)(*arguments)  # noqa: E731
         return SimpleNamespace(facts=engine.facts(), usable=True, ask=ask, close=lambda: None)
@@ -118,18 +118,40 @@ def test_a_run_has_its_figures_with_intervals_and_can_be_gated(fabench, planned,
 
 
 def test_a_back_end_with_wrong_scores_is_wrong(planned, started, monkeypatch):
-    kernel = vllm_step.fused_mqa_kernel
-    monkeypatch.setattr(vllm_step, "fused_mqa_kernel", lambda *a, **k: kernel(*a, **k | {"softmax_scale": 0.0}))
+    options_of = step.options_of
+    monkeypatch.setattr(step, "options_of", lambda *a: options_of(*a) | {"softmax_scale": 0.0})
     records = measure(planned("--length", 70, "--rounds", 1, "--kernel", "fused"))
     assert [record.status for record in records.values()] == ["ok", "wrong"] and not records["fused"].samples_us
 
 
 def test_fp8_is_a_switch_on_the_same_engine(planned, started, monkeypatch):
-    kernel, asked = vllm_step.fused_mqa_kernel, []
-    monkeypatch.setattr(vllm_step, "fused_mqa_kernel", lambda *a, fp8, **k: asked.append(fp8) or kernel(*a, **k))
+    run, asked = step.run_planned, []
+
+    def in_16_bits(metadata, q, k, v, options, own):
+        asked.append(options["fp8"])
+        return run(metadata, q, k, v, options | {"fp8": False}, own)
+
+    monkeypatch.setattr(step, "run_planned", in_16_bits)
     records = measure(planned("--length", 70, "--rounds", 1))
     assert len(started) == 2 and asked[:2] == [False, True] and sorted(asked[2:]) == [False, True]
     assert [record.precision for record in records.values()] == ["fp16", "fp16", "fp8"]
+
+
+def test_the_int8_cache_has_an_engine_of_its_own_that_starts_last(planned, started):
+    records = measure(planned("--length", 70, "--rounds", 1, "--baseline", "fused-kv8", "--kernel", "fused"))
+    rounded, wide = records["fused-kv8"], records["fused"]
+    assert started == ["fused_mqa", "fused_mqa+int8"] and (rounded.status, rounded.precision) == ("ok", "int8")
+    assert wide.precision == "fp16" and 0.002 < wide.logit_error < 0.05
+
+
+def test_engines_get_room_for_as_many_tokens_as_the_first(monkeypatch):
+    given = []
+    engine = SimpleNamespace(facts=SimpleNamespace(cache_blocks=7), usable=True)
+    monkeypatch.setattr(engines, "EngineProcess", lambda *arguments: given.append(arguments[-1]) or engine)
+    pool = engines.Engines("config.json", {}, 2, torch.device("cpu"))
+    for cache in (None, "int8_per_token_head", None):
+        pool.of(serving.OURS, cache)
+    assert given == [{}, {"num_gpu_blocks_override": 7, "kv_cache_dtype": "int8_per_token_head"}]
 
 
 @pytest.mark.long
@@ -192,6 +214,7 @@ def test_the_default_cases_are_cut_to_the_model(planned):
         (("--load", "1Mx8+1"), "at most 4,096 requests"),
         (("--kernel", "sdpa"), "cannot serve on sdpa"),
         (("--text", "trace.csv"), "--text needs --engine transformers"),
+        (("--engine-args", '{"kv_cache_dtype": "int8_per_token_head"}'), "use --kernel fused-kv8"),
         (("--engine-args", "[1]"), "a JSON object"),
         (("--engine-args", '{"tensor_parallel_size": 2}'), "cannot set tensor_parallel_size"),
         (("--engine", "transformers", "--load", "1x8+1"), "--load needs --engine vllm"),

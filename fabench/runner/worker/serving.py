@@ -7,7 +7,7 @@ import torch
 
 from fabench.models.engines import EngineProcess, Engines
 from fabench.models.serving import OURS, THEIRS, Served
-from fabench.models.serving_plan import requests_of
+from fabench.models.serving_plan import OWN_CACHES, requests_of
 from fabench.refusals import Unsupported
 from fabench.results import spell
 from fabench.runner.worker.model import ModelRun
@@ -25,8 +25,10 @@ class ServingRun(ModelRun):
     def _measure(self) -> None:
         requests = requests_of(self._suite, self._case)
         has_fp8_cache = str(self._suite.engine_args.get("kv_cache_dtype")).startswith("fp8")
-        for kernel, figures in self._figures.items():
-            figures["precision"] = "fp8" if has_fp8_cache or self._suite.kernel(kernel).is_8_bit else self._case.dtype
+        # An engine with a smaller cache starts last: the others would have no room for as many tokens as it takes.
+        for kernel in sorted(self._figures, key=lambda kernel: kernel in OWN_CACHES):
+            figures, is_fp8 = self._figures[kernel], has_fp8_cache or self._has_fp8_chunks(kernel)
+            figures["precision"] = "int8" if kernel in OWN_CACHES else "fp8" if is_fp8 else self._case.dtype
             with self._running(kernel):
                 facts = self._engine(kernel).facts
                 figures["path"] = "+".join(facts.paths) or "unknown"
@@ -35,7 +37,7 @@ class ServingRun(ModelRun):
                 figures["config"] = spell({"vllm": facts.version, "cache_blocks": facts.cache_blocks})
 
         def ask(kernel: str, method: str) -> Any:
-            return self._engine(kernel).ask(method, requests, self._suite.kernel(kernel).is_8_bit)
+            return self._engine(kernel).ask(method, requests, self._has_fp8_chunks(kernel))
 
         logits = {}
         for kernel in self._figures:  # which also compiles the kernels
@@ -57,6 +59,9 @@ class ServingRun(ModelRun):
                 **_in_ms("token", [result.token_s for result in results if result.token_s]),
             }
 
+    def _has_fp8_chunks(self, kernel: str) -> bool:
+        return self._suite.kernel(kernel).is_8_bit and kernel not in OWN_CACHES
+
     def _path(self, kernel: str) -> str:
         return OURS if self._suite.kernel(kernel).is_own else THEIRS
 
@@ -66,9 +71,9 @@ class ServingRun(ModelRun):
             assert self._case.model is not None
             dtype = {"bf16": "bfloat16", "fp16": "float16"}[self._case.dtype]
             arguments = self._suite.engine_args | {"dtype": dtype, "enable_prefix_caching": False}
-            count = len(set(map(self._path, self._workload.kernels)))
+            count = len({(self._path(each), OWN_CACHES.get(each)) for each in self._workload.kernels})
             _kept.append((self._suite, Engines(self._case.model, arguments, count, self._device)))
-        return _kept[0][1].of(self._path(kernel))
+        return _kept[0][1].of(self._path(kernel), OWN_CACHES.get(kernel))
 
 
 def _in_ms(figure: str, seconds: list[float]) -> dict[str, Any]:

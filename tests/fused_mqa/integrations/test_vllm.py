@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from fabench import vllm_plugin
-from fused_mqa import UnsupportedError
+from fused_mqa import UnsupportedError, reference, warming
 from fused_mqa.dispatch import planner
-from fused_mqa.integrations import vllm_start
+from fused_mqa.integrations.vllm.int8 import NAME as INT8
 from tests.fused_mqa.integrations import fake_vllm
-from tests.fused_mqa.integrations.fake_vllm import PAGE, attend_each, config, metadata
+from tests.fused_mqa.integrations.fake_vllm import PAGE, AttentionBackendEnum, attend_each, config, metadata
 from tests.fused_mqa.prefill.cases import rel_error
 
 HEADS, KV_HEADS, DIM, PADDING, WIDTH = 4, 2, 32, 3, 9
@@ -28,11 +28,14 @@ DRAFTS = [(3, 35), (3, 3), (0, 0)]
 
 @pytest.fixture
 def build(monkeypatch):
-    def implementation(current=None, *, window=None, softcap=None, alibi=None, kind="decoder", sinks=None):
-        registered = fake_vllm.install(partial(monkeypatch.setitem, sys.modules), current or config())
+    def implementation(
+        current=None, *, window=None, softcap=None, alibi=None, kind="decoder", sinks=None, cache_type="auto",
+        release="0.26",
+    ):  # fmt: skip
+        fake_vllm.install(partial(monkeypatch.setitem, sys.modules), current or config(), release)
         vllm_plugin.register()
-        backend = resolve_name(*registered.values())
-        return backend.get_impl_cls()(HEADS, DIM, 0.2, KV_HEADS, alibi, window, "auto", softcap, kind, sinks=sinks)
+        own = AttentionBackendEnum.CUSTOM.get_class().get_impl_cls()
+        return own(HEADS, DIM, 0.2, KV_HEADS, alibi, window, cache_type, softcap, kind, sinks=sinks)
 
     return implementation
 
@@ -108,36 +111,103 @@ def test_the_switch_computes_chunks_in_fp8_and_leaves_drafts_alone(build, serve)
     assert serve(implementation, DRAFTS) < 2e-3 < serve(implementation, [(1, 37), (130, 140)]) < 0.1
 
 
-def start_builder(current, *implementations, dtype=torch.half):
-    scale = torch.tensor(1.0)
-    layers = {
-        f"layer {i}": SimpleNamespace(impl=x, _k_scale=scale, _v_scale=scale) for i, x in enumerate(implementations)
-    }
+def start_builder(current, *implementations, dtype=torch.half, v_dim=DIM, release="0.26", **spec):
+    backend = resolve_name(vllm_plugin.BACKEND)
+    layers = {f"layer {index}": fake_vllm.layer(x, backend) for index, x in enumerate(implementations)}
     current.compilation_config.static_forward_context = layers
-    builder = resolve_name(vllm_plugin.BACKEND).get_builder_cls()
-    builder(SimpleNamespace(block_size=PAGE, dtype=dtype), [*layers], current, torch.device("cpu"))
+    spec = fake_vllm.spec(KV_HEADS, DIM, v_dim, dtype, release, **spec)
+    return backend.get_builder_cls()(spec, [*layers], current, torch.device("cpu")), [*layers.values()]
 
 
-def test_vllm_measures_its_memory_with_our_scratch_space_held(build):
-    implementation = build(current := config())
-    implementation.kv_cache_dtype = "fp8"
+@pytest.fixture
+def warm_up(monkeypatch):
+    """The calls of `warm_up` by back ends that are built from here on."""
+    monkeypatch.setattr(warming, "warm_up", spy := mock.Mock(side_effect=warming.warm_up))
+    return spy
+
+
+@pytest.mark.parametrize("cache_type", ["fp8", INT8])
+def test_vllm_measures_its_memory_with_our_scratch_space_held(cache_type, build):
+    implementation = build(current := config(), cache_type=cache_type)
     out = torch.ones(3, HEADS, DIM)
     measure = partial(implementation.forward, None, out.clone(), None, None, torch.tensor([]), None, output=out)
-    assert not measure().any() and implementation.reserve._memory.nbytes > 512 << 20
-    start_builder(current, implementation)
+    assert not measure().any() and implementation.start.reserved.nbytes > 512 << 20
+    start_builder(current, implementation, dtype=torch.int8 if cache_type == INT8 else torch.uint8)
     measure()  # as when it captures piecewise graphs
-    assert implementation.reserve._memory is None
+    assert implementation.start.reserved is None
 
 
-@pytest.mark.parametrize("dtype", [torch.half, torch.uint8])
-def test_each_kind_of_layer_is_compiled_at_start_up_for_the_engines_cache(dtype, build):
+@pytest.mark.parametrize(("dtype", "padded"), [(torch.half, None), (torch.uint8, None), (torch.half, 8192)])
+def test_each_kind_of_layer_is_compiled_at_start_up_for_the_engines_cache(dtype, padded, build, warm_up):
     layers = [build(current := config(), window=window) for window in (None, 9, None)]
-    with mock.patch.object(vllm_start, "warm_up", autospec=True, side_effect=vllm_start.warm_up) as warm_up:
-        start_builder(current, *layers, dtype=dtype)
+    start_builder(current, *layers, dtype=dtype, page_size_padded=padded)
     assert [call.kwargs["window_size"] for call in warm_up.call_args_list] == [(-1, 0), (8, 0)]
     (k, _), keywords = warm_up.call_args
-    assert k.stride() == (PAGE * KV_HEADS * 2 * DIM, KV_HEADS * 2 * DIM, 2 * DIM, 1)
+    assert k.stride() == (padded // 2 if padded else PAGE * KV_HEADS * 2 * DIM, KV_HEADS * 2 * DIM, 2 * DIM, 1)
     assert keywords["page_table"].shape[1] == 1024 // PAGE and ("k_descale" in keywords) == (dtype == torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("release", "heads_first", "calls"), [("0.26", False, 1), ("0.26", True, 2), ("0.36", True, 1)]
+)
+def test_the_first_step_compiles_for_a_cache_that_was_not_foreseen(release, heads_first, calls, build, warm_up):
+    implementation = build(current := config(), release=release)
+    builder, (layer,) = start_builder(current, implementation, release=release)
+    cache = torch.empty(5, PAGE, KV_HEADS, 2 * DIM, dtype=torch.half).transpose(1, 2)
+    layer.kv_cache = cache.contiguous() if heads_first else cache
+    for _ in range(2):
+        builder.build(0, fake_vllm.common_metadata([1], [1], torch.zeros(1, 1024 // PAGE)))
+    assert warm_up.call_count == calls and warm_up.call_args.args[0].stride(2) == layer.kv_cache.stride(1)
+
+
+@pytest.mark.parametrize("release", fake_vllm.RELEASES)
+def test_values_that_are_narrower_than_the_keys_are_written_and_read(release, build, draw, ints):
+    implementation, v_dim = build(window=9, release=release), DIM - 8
+    q, k, v = draw(20, HEADS, DIM), draw(20, KV_HEADS, DIM), draw(20, KV_HEADS, v_dim)
+    cache = q.new_full([3, KV_HEADS, PAGE, DIM + v_dim], torch.nan)
+    implementation.do_kv_cache_update(fake_vllm.layer(implementation), k, v, cache, ints(range(PAGE, PAGE + 20)).long())
+    out = implementation.forward(
+        None, q, k, v, cache, metadata([20], [20], ints([[1, 2]])), q.new_empty(20, HEADS, v_dim)
+    )
+    expected = reference.attention(*(x.double()[None] for x in (q, k, v)), softmax_scale=0.2, window_size=(8, 0))
+    assert rel_error(out, expected[0]) < 2e-3
+
+
+def test_mimo_gets_our_back_end_from_each_release(build):
+    build(release="0.36")
+    ours = AttentionBackendEnum.CUSTOM.get_class()
+    assert ours.supports_head_size_v(192, 128) and not ours.supports_head_size_v(128, 192)
+    build(current := config(), release="0.26")
+    ours = AttentionBackendEnum.FLASH_ATTN_DIFFKV.get_class()
+    ours.set_head_size_v(128)
+    assert ours.get_name() == "CUSTOM" and ours.is_supported_on_current_device(192, 128, True)
+    assert ours.get_kv_cache_shape(5, PAGE, 2, 192) == (5, 2, PAGE, 320)
+    for other in (None, AttentionBackendEnum.FLASH_ATTN_DIFFKV):
+        current.attention_config.backend = other
+        assert AttentionBackendEnum.FLASH_ATTN_DIFFKV.get_class() is fake_vllm.FlashAttentionDiffKVBackend
+
+
+@pytest.mark.parametrize("field", ["attn_backend", "backend_cls"])
+def test_a_layer_that_passes_our_back_end_over_is_named(field, build, caplog):
+    def add_layer(backend):
+        vllm_plugin._warn_once.cache_clear()
+        setattr(layer := torch.nn.Module(), field, backend)
+        torch.nn.Sequential().attn = layer
+
+    build(current := config())
+    add_layer(AttentionBackendEnum.CUSTOM.get_class())
+    current.attention_config.backend = None
+    add_layer(fake_vllm.FlashAttentionDiffKVBackend)
+    assert not caplog.messages
+    current.attention_config.backend = AttentionBackendEnum.CUSTOM
+    add_layer(fake_vllm.FlashAttentionDiffKVBackend)
+    assert "Sequential chooses FLASH_ATTN_DIFFKV: fused_mqa does not serve it" in caplog.text
+
+
+def test_an_int8_cache_needs_values_as_wide_as_its_keys(build):
+    implementation = build(current := config(), cache_type=INT8)
+    with pytest.raises(UnsupportedError, match="V is narrower than K"):
+        start_builder(current, implementation, dtype=torch.int8, v_dim=DIM - 8)
 
 
 def test_layers_with_the_same_options_share_a_steps_plan(build, draw, ints, without_triton):
@@ -168,6 +238,9 @@ def test_a_kernel_that_fails_raises(build, serve, monkeypatch, fresh_plans):
     [
         (config(), {"alibi": [1.0] * HEADS}, "ALiBi"),
         (config(), {"kind": "encoder_only"}, "encoder_only attention"),
+        (config(), {"cache_type": "fp8_e5m2"}, "a fp8_e5m2 cache"),
+        (config(additional_config={"fused_mqa_fp8": True}), {"cache_type": INT8}, "would round again"),
+        (config(kv_transfer_config="nixl"), {"cache_type": INT8}, "a KV connector"),
         (config(dcp=2), {}, "context parallelism"),
         (config(max_num_seqs=5000), {}, "max_num_seqs over 4096"),
         (config(rswa_window=128), {}, "R-SWA"),
