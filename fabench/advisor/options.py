@@ -66,13 +66,16 @@ class Offer(NamedTuple):
 
 def vllm_offer(kernel: str, cache: str, cases: Sequence[Case]) -> Offer:
     is_latent, is_ours = any(case.latent for case in cases), KERNELS[kernel].own
+    if cache == "int8":
+        remark = "In vLLM its keys are not centred, so a large offset that they all share raises the error."
+        return Offer(("--attention-backend", "CUSTOM", "--kv-cache-dtype", "int8_per_token_head"), remark)
     if cache in _CODE_BITS:
         return Offer(remark=f"No engine offers this {cache} cache; only `fused_mqa.KVCache` has it.")
     if kernel in ("fa3", "fa3-fp8", "fa4"):
         return Offer(remark="vLLM does not run this package, but a build of its own.")
-    if is_latent and not is_ours:
-        return Offer(("--attention-backend", "FLASH_ATTN_MLA"))
-    if any(case.latent or case.head_dim_v or case.head_dim > _WIDEST_8_BIT_HEAD for case in cases):
+    if is_latent:
+        return Offer(("--attention-backend", "CUSTOM" if is_ours else "FLASH_ATTN_MLA"))
+    if any((case.head_dim_v and not is_ours) or case.head_dim > _WIDEST_8_BIT_HEAD for case in cases):
         if kernel.startswith("vllm-fa3"):
             return Offer(remark="vLLM chooses a back end by itself for a model with such heads.")
         return Offer(remark="No engine offers it for a model with such heads.")

@@ -119,7 +119,7 @@ def _limits(run: Run, comparison: Comparison) -> Iterator[str]:
         yield "A layer with a window keeps only so many tokens, so the bytes are a mean over these requests."
     if comparison.is_latent:
         yield (
-            "Chunks of prompts were timed over the latent cache. vLLM expands it for a chunk of over 512 tokens, which "
+            "Chunks of prompts were timed over the latent cache. vLLM expands it for a long chunk, which "
             "was not timed, so its GPU-seconds differ. FlashMLA and a latent cache in FP8 were not timed either."
         )
     held = max(sum(each.kv_len * each.number for each in case.requests) for case in cases)

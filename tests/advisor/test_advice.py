@@ -2,11 +2,13 @@
 
 import json
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
 from fabench.advisor.comparison import Comparison
 from fabench.advisor.matmuls import matmul_us
+from fabench.advisor.options import vllm_offer
 from fabench.errors import Exit
 from fabench.report.advice import advice_sections
 from fabench.results import Run
@@ -82,7 +84,7 @@ def test_layers_of_two_kinds_add_up(advised):
     ("max_error", "words", "wanted"),
     [
         (0.005, "fused with the bf16 cache", "CUSTOM"),
-        (0.03, "No engine offers this int8 cache", "CUSTOM"),  # FP8's own rounding is 0.04
+        (0.03, "fused-kv8 with the int8", "CUSTOM --kv-cache-dtype int8_per_token_head"),  # FP8's own rounding is 0.04
         (0.05, "fused with the fp8 cache", "CUSTOM --kv-cache-dtype fp8"),
         (0.06, "vllm-fa3-fp8 with the fp8 cache", "FLASH_ATTN --kv-cache-dtype fp8"),
         (
@@ -102,6 +104,22 @@ def test_the_second_recommendation_follows_max_error(advised, max_error, words, 
 def test_no_kernel_is_within_too_small_an_error(advised):
     within = advice_sections(advised(max_error=1e-4))[-1]
     assert (within.items[0][:5], within.command) == ("None:", "")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cache", "shape", "wanted"),
+    [
+        ("fused-kv4", "int4", {}, ()),
+        ("vllm-fa3", "bf16", {"latent": True}, ("FLASH_ATTN_MLA",)),
+        ("fused", "bf16", {"head_dim": 192, "head_dim_v": 128}, ("CUSTOM",)),
+        ("flashinfer", "bf16", {"head_dim": 192, "head_dim_v": 128}, ()),
+        ("fused", "bf16", {"head_dim": 512}, ()),
+    ],
+)
+def test_an_option_has_flags_only_if_vllm_can_run_it(kernel, cache, shape, wanted):
+    case = SimpleNamespace(**{"latent": False, "head_dim": 128, "head_dim_v": None} | shape)
+    offer = vllm_offer(kernel, cache, [case])
+    assert offer.flags[1:] == wanted and (wanted or "No engine offers" in offer.remark)
 
 
 def test_a_gain_that_may_be_chance_leaves_vllms_default(advised, monkeypatch):
@@ -155,12 +173,12 @@ def test_a_trace_that_is_cut_short_says_where(advised, monkeypatch):
     assert f"only the first 10 steps of t.csv, which hold {10 * 8192:,} of its {tokens:,} tokens" in text(advised())
 
 
-def test_a_latent_model_gets_vllms_own_back_end_and_a_share_of_its_steps_without_chunks(advised):
+def test_a_latent_model_gets_our_back_end_and_a_share_of_its_steps_without_chunks(advised):
     run = advised(DEEPSEEK)
     wide, singles = advice_sections(run)[-2], run.suite.deployment.strata[0]
     assert set(rows(run)) == {("fused", "bf16"), ("vllm-fa3", "bf16")}
     assert rows(run)["fused", "bf16"]["bytes a token"].value == 27 * 576 * 2
-    assert "No engine offers it" in wide.items[0] and flags(wide) == ["--attention-backend", "FLASH_ATTN_MLA"]
+    assert flags(wide) == ["--attention-backend", "CUSTOM"]
     assert Comparison(run).rest_us == matmul_us([singles], run.suite.deployment.weights, GPU.matmul_tflops)
     assert "share of the steps without chunks" in text(run)
 
