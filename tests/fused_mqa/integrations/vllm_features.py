@@ -75,8 +75,8 @@ FEATURES = {
     "int8": Feature(_LLAMA, "TRITON_ATTN", {"kv_cache_dtype": "int8_per_token_head"}, unrounded="FLASH_ATTN"),
     "latent": Feature(_V3, "FLASH_ATTN_MLA"),
     "window_with_sinks": Feature(_MIMO, "TRITON_ATTN_DIFFKV"),
-    "transformers": Feature(_GRANITE, "FLASH_ATTN", {"model_impl": "transformers"}),
     "drafts": Feature(_LLAMA, "FLASH_ATTN", drafts=3),
+    "transformers": Feature(_GRANITE, "FLASH_ATTN", {"model_impl": "transformers"}),
 }
 
 
