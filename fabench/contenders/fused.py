@@ -155,9 +155,9 @@ class FusedFp8(Rotating):
     def element_bytes(self, operands: Inputs) -> tuple[float, float, float]:
         return (2, 1, 1) if _fills_a_cache(operands.case) else super().element_bytes(operands)
 
-    def bind(self, operands: Inputs, settings: Settings) -> Call:
+    def _unplanned(self, operands: Inputs) -> Call:
         if not _fills_a_cache(operands.case):
-            return super().bind(operands, settings)
+            return super()._unplanned(operands)
         return partial(operands.layout["cache"].attend, operands.q, **operands.mask, **self._options(operands.case))
 
     def knows_rounding(self, case: Case) -> bool:

@@ -6,7 +6,6 @@ from typing import Literal
 
 from fabench.catalogue.kernels import KERNELS
 from fabench.catalogue.precisions import PRECISIONS
-from fabench.contenders.base import Settings
 from fabench.contenders.fused import Rotating, cache_keywords, filled_cache
 from fabench.inputs.layout import QKV, Inputs
 from fabench.measure.replay import Call
@@ -39,7 +38,7 @@ class FusedCodes(Rotating):
         (keys, values), step = PRECISIONS[self._format].code_bits, _STEP_BYTES / operands.case.head_dim
         return 2, keys / 8 + step, values / 8 + step
 
-    def bind(self, operands: Inputs, settings: Settings) -> Call:
+    def _unplanned(self, operands: Inputs) -> Call:
         attend = operands.layout["cache"].attend
         return partial(attend, operands.q, **cache_keywords(operands), **self._options(operands.case))
 
