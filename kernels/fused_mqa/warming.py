@@ -16,7 +16,7 @@ from fused_mqa import api
 from fused_mqa.call import checks
 from fused_mqa.call.features import tensors_of
 from fused_mqa.call.problem import Bounds, Problem
-from fused_mqa.call.storage import E4M3, Cached, Descales, Packing
+from fused_mqa.call.storage import E4M3, Cached, CacheFormat, Descales, Packing
 from fused_mqa.common import devices
 from fused_mqa.common.integers import next_power_of_2
 from fused_mqa.common.launcher import Recorded
@@ -47,14 +47,14 @@ def warm_up(
             raise ValueError(f"{name} must be at least 1")
     if given := sorted(_FROM_THE_STEP & options.keys()):
         raise TypeError(f"warm_up covers every step, so it takes no {given[0]}")
-    checks.check_keywords(
-        api.fused_mqa_kernel, {name: x for name, x in options.items() if name not in api.CODE_KEYWORDS}
-    )
+    codes = options["format"] if isinstance(options.get("format"), CacheFormat) else None
+    usual = {name: x for name, x in options.items() if not (codes and name in api.CODE_KEYWORDS)}
+    checks.check_keywords(api.fused_mqa_kernel, usual)
     if checks.check_tensor("k_cache", k_cache).ndim != 4:
         raise ValueError(f"k_cache must be [pages, page_size, kv_heads, dim], but its shape is {list(k_cache.shape)}")
     dtype = dtype or (torch.bfloat16 if k_cache.dtype == E4M3 else k_cache.dtype)
     widths = spread(len(k_cache)) if page_table is None else [checks.check_tensor("page_table", page_table).shape[-1]]
-    dim = k_cache.shape[3] * (codes.keys.parts if (codes := options.get("format")) else 1)
+    dim = k_cache.shape[3] * (codes.keys.parts if codes else 1)
     q, numbers = k_cache.new_empty(1, heads, dim, dtype=dtype), k_cache.new_zeros(2, dtype=torch.int32)
     one = {name: x[:1] if isinstance(x, Tensor) and name in _PER_REQUEST else x for name, x in options.items()}
     one |= {"cu_seqlens_q": numbers, "max_seqlen_q": 1, "cache_seqlens": numbers[:1], "page_table": numbers[None]}

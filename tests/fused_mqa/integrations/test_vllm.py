@@ -173,6 +173,14 @@ def test_values_that_are_narrower_than_the_keys_are_written_and_read(release, bu
     assert rel_error(out, expected[0]) < 2e-3
 
 
+def test_narrower_values_in_an_fp8_cache(build, draw, ints):
+    implementation, step = build(cache_type="fp8"), metadata([1, 20], [9, 30], ints([[0, 0], [2, 1]]))
+    q, codes = draw(21, HEADS, DIM), draw(3, KV_HEADS, PAGE, 2 * DIM - 16, dtype=torch.float8_e4m3fn)
+    layer = SimpleNamespace(_k_scale=q.new_ones(()).float(), _v_scale=q.new_ones(()).float())
+    out = implementation.forward(layer, q, None, None, codes.view(torch.uint8), step, q.new_empty(21, HEADS, DIM - 16))
+    assert rel_error(out, attend_each(q, codes, step, softmax_scale=0.2)) < 2e-3
+
+
 def test_mimo_gets_our_back_end_from_each_release(build):
     build(release="0.36")
     ours = AttentionBackendEnum.CUSTOM.get_class()

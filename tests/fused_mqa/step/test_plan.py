@@ -80,6 +80,14 @@ def test_other_tensors_are_refused(change, named, device):
         plan.run(*change(*qkv))
 
 
+def test_what_describes_a_cache_of_codes_is_refused_for_any_other(device):
+    (q, k, v), _, shared = layer(CHUNKS, device, 0)
+    with pytest.raises(ValueError, match="scales describe"):
+        plan_step(q, k, v, **shared).run(q, k, v, scales=k)
+    with pytest.raises(TypeError, match="'format'"):
+        warm_up(k, v, heads=8, format="int8")
+
+
 def test_a_wrong_call_is_refused_when_it_is_planned(device):
     qkv, _, shared = layer(CHUNKS, device, 0)
     with pytest.raises(TypeError, match="casual"):
