@@ -77,7 +77,7 @@ def test_short_requests_read_the_latent_cache(release, in_parts, start, draw, in
 def test_a_chunk_attends_to_itself_and_to_each_part_of_its_earlier_tokens(release, start, draw, ints):
     backend, current = start(release)
     backend.get_impl_cls()(**layer_arguments(HEADS))
-    prefill, offsets, earlier = prefill_backend(current), ints([0, 20, 25]), ints([[0, 7, 16], [0, 11, 11]])
+    prefill, offsets, earlier = prefill_backend(current), ints([0, 20, 25]), ints([[0, 7, 16], [0, 0, 11]])
     (q, k), v = draw(2, 25, HEADS, 192), draw(25, HEADS, 256)[..., 128:]
     context = fake_vllm_latent.context26(earlier, [9, 11]) if release == "0.26" else None
     prefill.prepare_metadata(fake_vllm_latent.prefill_metadata(offsets, 20, context))
@@ -87,10 +87,10 @@ def test_a_chunk_attends_to_itself_and_to_each_part_of_its_earlier_tokens(releas
 
     part = {"chunk_idx": 1} if context else {"chunk": fake_vllm_latent.context36(offsets, 20, earlier[1], 11)}
     out, lse = prefill.run_prefill_context_chunk(**part, q=q, k=k[:11], v=v[:11])
-    assert rel_error(out[:20], attend(q[:20], k[:11], v[:11])) < 2e-3
-    expected = (SCALE * torch.einsum("qhd,khd->hqk", q[:20].double(), k[:11].double())).logsumexp(-1)
-    assert lse.is_contiguous() and rel_error(lse[:, :20], expected) < 1e-3
-    assert not out[20:].any() and (lse[:, 20:] == -torch.inf).all()  # that request has no tokens in this part
+    assert rel_error(out[20:], attend(q[20:], k[:11], v[:11])) < 2e-3
+    expected = (SCALE * torch.einsum("qhd,khd->hqk", q[20:].double(), k[:11].double())).logsumexp(-1)
+    assert lse.is_contiguous() and rel_error(lse[:, 20:], expected) < 1e-3
+    assert not out[:20].any() and (lse[:, :20] == -torch.inf).all()  # that request has no tokens in this part
 
 
 def test_the_users_choice_for_chunks_stands_and_another_plugins_is_not_taken_for_ours(start):
