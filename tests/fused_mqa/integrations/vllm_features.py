@@ -90,8 +90,8 @@ def engines_of(feature):
 def seed_weights(model):
     """vLLM's dummy weights make attention uniform. With these a few keys decide, and attention decides the logits."""
     for name, weight in model.named_parameters():
-        own = name.removeprefix("draft_model.")
-        x = torch.randn(weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(own.encode())), device="cpu")
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        x = torch.randn(weight.shape, generator=generator, dtype=torch.float32, device="cpu")
         if "sink" in name:
             weight.copy_(x + 4)
         elif weight.ndim == 1:
