@@ -147,24 +147,33 @@ def test_the_back_ends_own_kernels_compile_without_spills():
     assert not any(kernel.spill_bytes for kernel in kernels)
 
 
-def planned_layers_over_int8():
-    def attend(metadata, q, k, v, scales, out, *_):
-        step.run_planned(metadata, q, k, v, options, {"scales": scales, "out": out})
-        return out
+def layer_over_int8():
+    """q, K and V; the layer's own tensors; and the options."""
+    k, v, scales = int8.views(empty(9, 2, 16, 264, dtype=torch.int8))
+    own = {"scales": scales, "out": empty(2, HEADS, 128)}
+    return (empty(2, HEADS, 128), k, v), own, int8.keywords(128, torch.bfloat16, torch.device("cpu"))
 
-    options = {"causal": True} | int8.keywords(128, torch.bfloat16, torch.device("cpu"))
-    metadata = fake_vllm.metadata([1, 1], [9, 9], ints(2, 512))
+
+def layer_over_latent():
+    (latent, rope), cache = absorbed(2), empty(9, 16, 1, 576)
+    return (rope, cache[..., 512:], cache[..., :512]), {"qv": latent}, {"causal": True}
+
+
+def planned_layers(kind):
+    def attend(metadata, qkv, own, options):
+        return launched(lambda *qkv, **own: step.run_planned(metadata, *qkv, options, own), *qkv, **own)
+
+    metadata, layers = fake_vllm.metadata([1, 1], [9, 9], ints(2, 512)), [globals()[kind]() for _ in range(2)]
     with as_gpu():
-        for _ in range(2):
-            tensors = empty(2, HEADS, 128), *int8.views(empty(9, 2, 16, 264, dtype=torch.int8)), empty(2, HEADS, 128)
+        for layer in layers:
             with mock.patch.object(StepPlan, "_run_unplanned", side_effect=AssertionError("not planned")):
-                planned = launched(lambda *x: attend(metadata, *x), *tensors)
+                planned = attend(metadata, *layer)
             with mock.patch.object(StepPlan, "_prepare", lambda *_: None):
-                alone = fake_vllm.metadata([1, 1], [9, 9], metadata.block_table)
-                assert planned == launched(lambda *x, alone=alone: attend(alone, *x), *tensors)
+                assert planned == attend(fake_vllm.metadata([1, 1], [9, 9], metadata.block_table), *layer)
             assert "tensor 3" in planned[0]
     assert len(metadata.fused_mqa_plans) == 1
 
 
-def test_each_layer_brings_its_own_scales_to_a_plan_over_int8():
-    assert in_compiler(planned_layers_over_int8)
+@pytest.mark.parametrize("kind", ["layer_over_int8", "layer_over_latent"])
+def test_each_layer_brings_its_own_addresses_to_a_steps_plan(kind):
+    assert in_compiler(planned_layers, kind)

@@ -21,9 +21,8 @@ def choose_for(config: Any) -> None:
     if not custom.is_overridden():
         register_mla_prefill_backend(custom, ours)
     if config.attention_config.mla_prefill_backend is None:
-        refuse(
-            {"another plugin's CUSTOM for MLA prefill, unless mla_prefill_backend names it": custom.get_path() != ours}
-        )
+        is_taken = custom.get_path() != ours
+        refuse({"another plugin's CUSTOM for MLA prefill, unless mla_prefill_backend names it": is_taken})
         config.attention_config.mla_prefill_backend = custom
 
 
