@@ -132,11 +132,11 @@ def keys(batch: Batch, sequence: tl.tensor) -> Span:
 @triton.jit
 def all_rows(offsets: tl.tensor, count: tl.tensor, rows: tl.tensor, lanes: tl.tensor) -> Span:
     """From the first packed sequence's start to the highest offset. `lanes` counts from 0, in the caller's layout."""
-    end = tl.load(offsets + count)
-    if end < rows:
-        for first in range(0, count, lanes.shape[0]):
-            end = tl.maximum(end, tl.max(tl.load(offsets + first + lanes, first + lanes < count, other=0), 0))
-    return _clamped(count * 0, tl.load(offsets), end, rows)
+    start, end, first = tl.load(offsets), tl.load(offsets + count), count * 0
+    while (end < rows) & (first < count):
+        end = tl.maximum(end, tl.max(tl.load(offsets + first + lanes, first + lanes < count, other=0), 0))
+        first += lanes.shape[0]
+    return _clamped(count * 0, start, end, rows)
 
 
 @triton.jit

@@ -90,12 +90,26 @@ def _is_pointer(x: Any) -> bool:
 
 
 @triton.jit
+def _entries(
+    table: tl.tensor, stride: tl.tensor, row: tl.tensor, positions: tl.tensor, size: tl.constexpr
+) -> tl.tensor:
+    return table + row.to(tl.int64) * stride + (positions.to(tl.uint32) // tl.cast(size, tl.uint32)).to(tl.int32)
+
+
+@triton.jit
 def find_pages(
     table: tl.tensor, stride: tl.tensor, row: tl.tensor, positions: tl.tensor, exists: tl.tensor, size: tl.constexpr
 ) -> tl.tensor:
     """The ids as the table has them. They are held to the pool where they are used, so that this load can run ahead."""
-    places = (positions.to(tl.uint32) // tl.cast(size, tl.uint32)).to(tl.int32)
-    return tl.load(table + row.to(tl.int64) * stride + places, exists, other=0)
+    return tl.load(_entries(table, stride, row, positions, size), exists, other=0)
+
+
+@triton.jit
+def table_entries(cache: Cache, row: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the ids of the positions' pages, and which of those pages begin below `end`."""
+    SIZE: tl.constexpr = cache.k.page_size
+    exists = (positions.to(tl.uint32) // SIZE).to(tl.int32) < tl.cdiv(end, SIZE)
+    return _entries(cache.k.page_table, revealed(cache.k.stride_table), row, positions, SIZE), exists
 
 
 @triton.jit
@@ -110,9 +124,8 @@ def cache_row(cache: Cache, b: tl.tensor) -> tl.tensor:
 def find_blocks(cache: Cache, row: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
     """For each position below `end`, its index along the cache's first dimension."""
     if _is_pointer(cache.k.page_table):
-        SIZE: tl.constexpr = cache.k.page_size
-        exists = (positions.to(tl.uint32) // SIZE).to(tl.int32) < tl.cdiv(end, SIZE)
-        row = find_pages(cache.k.page_table, revealed(cache.k.stride_table), row, positions, exists, SIZE)
+        entries, exists = table_entries(cache, row, positions, end)
+        row = tl.load(entries, exists, other=0)
     return row
 
 

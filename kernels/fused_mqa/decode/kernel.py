@@ -64,7 +64,8 @@ def _attend_piece(
         FP8: tl.constexpr = cache.k.data.dtype.element_ty.is_fp8()
         in_head = within(dims, spec.head_dim)[None, :]
         pointers = element_pointers(q, row_offsets(q, span.entry, span.start + tokens, heads), dims)
-        queries = tl.load(pointers, live[:, None] & in_head, other=0.0)
+        # A sequence without keys gets zeros, even if its q is NaN.
+        queries = tl.load(pointers, (live & (first < end))[:, None] & in_head, other=0.0)
         descale = load_descale(factors.q_descale, b, kv_head) * load_descale(factors.k_descale, b, kv_head)
         UNIT: tl.constexpr = 1.0 if cache.scales is None else SCALE_UNIT
         scale = factors.scores.scale * descale * UNIT
@@ -110,8 +111,8 @@ def _attend_piece(
             scores = logits(scores, factors.scores, None if factors.centres is None else shift[:, None])
             if spec.row_mask:
                 scores = hide(scores, keys[None, :], row_first[:, None], row_last[:, None])
-            else:
-                scores = tl.where(present[None, :], scores, float("-inf"))
+            else:  # a select would hold a predicate for each key, and ptxas would then issue the products one by one
+                scores += tl.where(present[None, :], 0, float("-inf"))
 
             new_top = tl.maximum(top, tl.max(scores, 1))
             decay, probs = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])

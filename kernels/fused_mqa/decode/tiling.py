@@ -11,7 +11,7 @@ from fused_mqa.call.storage import CacheFormat
 from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
-from fused_mqa.decode.hopper.ring import DIM
+from fused_mqa.decode.hopper.ring import DIM, RUNS
 
 # The persistent schedule keeps every length in registers. One of these sizes is compiled, not one per batch size.
 _BATCH_BLOCKS = (128, 1024, 4096)
@@ -195,7 +195,7 @@ def _tile_of_key_rows(shape: DecodeShape, config: KernelConfig, rows: int, load:
     dim, bits = shape.head_dim, shape.format.keys.bits + shape.format.values.bits
     # More bytes in flight only slow the memory down, and more scores than 32 a thread would spill.
     block_k = config.block_k or (128 if block_q < 64 and bits < 16 else 64)
-    stage = block_k * (dim * bits // 8 + 4)
+    stage = block_k * (dim * bits // 8 + 4) + 32 * RUNS.value
     prefetch = config.prefetch or 2
     beside = 2 * dim * dim + 2 * block_q * (dim + block_k) + 2048
     return _Tile(block_q, block_k, dim, prefetch, 4, max(prefetch * stage, 4 * block_q * dim) + beside, True)

@@ -83,7 +83,7 @@ class Splits(NamedTuple):
 @triton.jit
 def count_slots(sizes: Sizes, spec: tl.constexpr) -> tl.tensor:
     """Under stream-K a piece's slot is its worker plus its unit's first. So a unit's are consecutive, and unique."""
-    return sizes.workers * (2 if spec.batch_block else sizes.batch)
+    return 2 * sizes.workers - 1 if spec.batch_block else sizes.workers * sizes.batch
 
 
 @triton.jit

@@ -95,8 +95,12 @@ def _attend_piece(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
     EACH_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCT)
     walk = pieces.walk_of(cache, sizes, row_tile, b, piece, stride, spec)
+    if spec.hadamard_q:  # no kernel of this call writes q, so it can come ahead of the tiles
+        x = rows.read(q, row_tile, walk.extent.queries, rows.COLUMNS, spec)
     tiles = _fill(cache, sizes, walk, spec)
-    queries = rows.load_queries(q, cache, factors, row_tile, walk, PRODUCT, spec)
+    if not spec.hadamard_q:
+        x = rows.read(q, row_tile, walk.extent.queries, PRODUCT, spec)
+    queries = rows.as_operand(x, cache, factors, walk, PRODUCT, spec)
     weights = boxes.matrices(1, ROWS, KEYS, gl.float16).index(0).permute((1, 0))
     tokens, _ = pieces.rows_of(row_tile, gl.arange(0, ROWS, EACH_ROW), spec)
     row_first, row_last = visible_slots(piece.extent, tokens, sizes, spec)
@@ -104,7 +108,6 @@ def _attend_piece(
     top, sums = gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW), gl.zeros([DIM, ROWS], gl.float32, PRODUCT)
     totals = gl.sum(_by_thread(gl.zeros([KEYS, ROWS], gl.float32, PRODUCT)), 0)
     stage, lead = gl.to_tensor(0), spec.stages * walk.stride
-    blocks = ring.look_up(cache, walk, walk.first_tile + lead, spec)
     for tile in range(walk.first_tile, walk.end_tile, walk.stride):
         async_copy.wait_group(spec.stages - 1)
         barrier()
@@ -127,12 +130,12 @@ def _attend_piece(
         probs = gl.exp2(scores - top[None, :])
         totals += gl.sum(_by_thread(probs * reciprocal(v_scale + 2.0**-100)), 0)
         v = ring.values(tiles.v.index(stage), V, OPERAND)
+        blocks = ring.next_blocks(tiles, stage, cache, walk)
         weights.store(probs.to(gl.float16))
         fence_async_shared()
         barrier()
         sums = warpgroup_mma(v, weights, sums, is_async=True)
         ring.fetch(tiles, stage, cache, blocks, walk, tile + lead, spec)
-        blocks = ring.look_up(cache, walk, tile + lead + walk.stride, spec)  # here, since the fence waits for it
         stage = gl.where(stage == spec.stages - 1, 0, stage + 1)
         sums = warpgroup_mma_wait(0, deps=[sums])
 

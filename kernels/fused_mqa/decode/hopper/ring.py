@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from fused_mqa.common.tensors import Cache, View, find_blocks, token_offsets
+from fused_mqa.common.tensors import Cache, View, find_blocks, table_entries, token_offsets
 from fused_mqa.decode.arguments import Walk
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import boxes, ptx
@@ -17,12 +17,15 @@ LEVEL_UNIT = gl.constexpr(2.0**-9)
 # Eight lanes copy a run of neighbouring keys, which lie in one page.
 RUNS = gl.constexpr(16)
 _RUNS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Ring(NamedTuple):
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
+    pages: gl.shared_memory_descriptor
+    """Those of the tile that will replace a stage's. A plain load of them would make the loop wait for the copies."""
 
 
 @gluon.constexpr_function
@@ -52,7 +55,8 @@ def allocate(spec: gl.constexpr) -> Ring:
     k = boxes.matrices(spec.stages, spec.block_k, DIM // spec.format.keys.parts, gl.int16)
     v = boxes.matrices(spec.stages, spec.block_k, DIM // spec.format.values.parts, gl.int16)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return Ring(k, v, gl.allocate_shared_memory(gl.int32, [k.shape[0], k.shape[1]], plain))
+    scales = gl.allocate_shared_memory(gl.int32, [k.shape[0], k.shape[1]], plain)
+    return Ring(k, v, scales, gl.allocate_shared_memory(gl.int32, [k.shape[0], 8 * RUNS], plain))
 
 
 @gluon.jit
@@ -64,6 +68,12 @@ def _run_starts(tile: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
 def look_up(cache: Cache, walk: Walk, tile: gl.tensor, spec: gl.constexpr) -> gl.tensor:
     """The blocks that `fetch` takes."""
     return find_blocks(cache, walk.row, _run_starts(tile, spec.block_k), walk.extent.end)
+
+
+@gluon.jit
+def next_blocks(ring: Ring, stage: gl.tensor, cache: Cache, walk: Walk) -> gl.tensor:
+    """The same for the tile that replaces one which has arrived."""
+    return ring.pages.index(stage).slice(0, RUNS).load(gl.SliceLayout(1, _RUNS)) if cache.k.page_size else walk.row
 
 
 @gluon.jit
@@ -113,6 +123,11 @@ def fetch(
     _fetch_words(ring.v.index(stage), cache, cache.v, blocks, walk, tile, spec)
     offsets, present = _slots(cache, cache.scales, blocks, walk, tile, 8, spec)
     async_load(ring.scales.index(stage), cache.scales.data + offsets, present)
+    if cache.k.page_size:
+        runs = gl.arange(0, 8 * RUNS, _LANES) % RUNS  # with a copy for each lane, none has to branch
+        starts = (tile + spec.stages * walk.stride) * spec.block_k + runs * (spec.block_k // RUNS)
+        entries, exists = table_entries(cache, walk.row, starts, walk.extent.end)
+        async_load(ring.pages.index(stage), entries, exists)
     async_copy.commit_group()
 
 

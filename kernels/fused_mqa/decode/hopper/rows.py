@@ -24,7 +24,7 @@ from fused_mqa.split.results import store
 from fused_mqa.split.scheduler import Piece
 
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_COLUMNS = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
+COLUMNS = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 _TOTALS = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
 
 
@@ -49,7 +49,7 @@ def fetch_rotation(hadamard: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _read(q: View, row_tile: RowTile, span: Span, layout: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+def read(q: View, row_tile: RowTile, span: Span, layout: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
     """[dim, row]"""
     tokens, heads = pieces.rows_of(row_tile, gl.arange(0, spec.block_q, gl.SliceLayout(0, layout)), spec)
     dims = gl.arange(0, DIM, gl.SliceLayout(1, layout))[:, None].to(gl.int64)
@@ -69,19 +69,18 @@ def _product(matrix: gl.shared_memory_descriptor, x: gl.tensor, layout: gl.const
 
 
 @gluon.jit
-def load_queries(
-    q: View, cache: Cache, factors: Factors, row_tile: RowTile, walk: Walk, layout: gl.constexpr, spec: gl.constexpr
+def as_operand(
+    x: gl.tensor, cache: Cache, factors: Factors, walk: Walk, layout: gl.constexpr, spec: gl.constexpr
 ) -> Queries:
-    """`layout` is that of the products."""
+    """Of the rows that `read` gave. `layout` is that of the products."""
     K: gl.constexpr = spec.format.keys
     PARTS: gl.constexpr = K.parts
     STAGES: gl.constexpr = spec.stages
     scale = factors.scores.scale
     if spec.hadamard_q:
-        x = _read(q, row_tile, walk.extent.queries, _COLUMNS, spec)
         x = _product(factors.hadamard.permute((1, 0)), x, layout, STAGES) * (scale * spec.gain)
     else:
-        x = _read(q, row_tile, walk.extent.queries, layout, spec).to(gl.float32) * scale
+        x = x.to(gl.float32) * scale
     dims = gl.arange(0, DIM, gl.SliceLayout(1, layout))[:, None]
     gains = gl.zeros([DIM, 1], gl.float32, layout)
     for part in gl.static_range(PARTS):
