@@ -17,11 +17,15 @@ from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.sparse.arguments import Keys, Results, SparseSpec
 from fused_mqa.sparse.call import MOST_SPLITS, Call
 from fused_mqa.sparse.formats import FORMATS
+from fused_mqa.sparse.hopper.few_heads import few_heads_kernel
+from fused_mqa.sparse.hopper.many_heads import REGISTERS, ROWS, many_heads_kernel
+from fused_mqa.sparse.hopper.operands import KEYS
 from fused_mqa.sparse.portable import sparse_kernel
 from fused_mqa.sparse.results import COMBINED_DIMS, combine_kernel
 
 _LEAST_SHARE = 64  # keys; a shorter split costs more to combine than it saves
 _PROGRAMS_PER_SM = 2
+_FEW_HEADS = 16
 _SMALL_SHARED_BYTES = 128 << 10
 
 
@@ -33,9 +37,24 @@ class Tiling(NamedTuple):
 
 def path_of(call: Call) -> str:
     path = devices.choose_path(call.q.device, KernelConfig(path=call.path) if call.path else None)
-    if call.path == "hopper":
-        raise UnsupportedError("sparse attention has no Hopper kernel")
-    return "portable" if path == "hopper" else path
+    if path != "hopper":
+        return path
+    if (lack := _beyond_hopper(call)) and call.path:
+        raise UnsupportedError(f"the Hopper kernel of sparse attention needs {lack}")
+    return "portable" if lack else path
+
+
+def _beyond_hopper(call: Call) -> str | None:
+    q, caches = call.q, [x for x in (call.cache, call.extra_cache) if x is not None]
+    storages = list(map(_storage, caches))
+    in_bytes = q.dtype == torch.bfloat16 and all(size for size, *_ in storages)
+    if not (in_bytes or (len(caches) == 1 and call.cache.itemsize == 2)):
+        return "one cache in 16 bits, or caches of bytes and q in bfloat16"
+    if call.head_dim_v != 512 or q.shape[2] not in (512, 576):
+        return "576 or 512 columns, with a V of 512"
+    if any(len(x) == 0 or math.gcd(x.data_ptr(), *each[2:]) % 16 for x, each in zip(caches, storages, strict=True)):
+        return "caches with tokens, which are aligned to 16 bytes"
+    return None
 
 
 def choose(call: Call, path: str) -> Tiling:
@@ -43,7 +62,8 @@ def choose(call: Call, path: str) -> Tiling:
     gpu, storage = devices.limits(q.device), (*_storage(call.cache)[:2], *_storage(call.extra_cache)[:2])
     spec = _spec(path, heads, dim, call.head_dim_v, storage, gpu, devices.INTERPRETED)
     listed = max(call.indices.shape[1], 0 if call.extra_indices is None else call.extra_indices.shape[1])
-    room = (1 if devices.INTERPRETED else gpu.sms) * _PROGRAMS_PER_SM // max(1, tokens * cdiv(heads, spec.block_q))
+    per_sm = 1 if spec.block_q == ROWS.value else _PROGRAMS_PER_SM
+    room = (1 if devices.INTERPRETED else gpu.sms) * per_sm // max(1, tokens * cdiv(heads, spec.block_q))
     blocks = cdiv(listed, _LEAST_SHARE) or 1
     splits = cdiv(blocks, cdiv(blocks, min(max(room, 1), MOST_SPLITS)))  # so that none is left without keys
     return Tiling(path, spec, call.num_splits or splits)
@@ -56,6 +76,9 @@ def _spec(
     is_small = gpu.shared_bytes < _SMALL_SHARED_BYTES
     would_spill = dim == v_dim and any(storage[::2])  # these formats have many scales, which take registers
     tile = 16 if heads <= 16 or is_small or would_spill else 32, 16 if is_small else 32
+    if path == "hopper":
+        is_few = heads <= _FEW_HEADS and storage[0] == 656 and not storage[2]
+        tile = max(8, next_power_of_2(heads)) if is_few else ROWS.value, KEYS.value
     has_fp8, hopper = (gpu.capability >= least and not interpreted for least in ((8, 9), (9, 0)))
     return SparseSpec(heads, *tile, v_dim, dim - v_dim, *storage, has_fp8, hopper)  # type: ignore[call-arg, arg-type]
 
@@ -63,6 +86,10 @@ def _spec(
 @functools.cache
 def _kernel(path: str, spec: SparseSpec) -> Kernel:
     constants = SparseSpec(*map(tl.constexpr, vars(spec).values()))  # which is what device code expects of each field
+    if spec.block_q == ROWS.value:
+        return kernel(many_heads_kernel, constants, num_warps=4, maxnreg=REGISTERS, launch_pdl=True)
+    if path == "hopper":
+        return kernel(few_heads_kernel, constants, num_warps=4, launch_pdl=True)
     return kernel(sparse_kernel, constants, num_warps=8, num_stages=2, launch_pdl=spec.hopper)
 
 

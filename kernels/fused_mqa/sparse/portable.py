@@ -10,7 +10,7 @@ from fused_mqa.common.scores import Scores, logits
 from fused_mqa.sm90 import pdl
 from fused_mqa.sparse.arguments import SIZES, Keys, Place, Results, locate, share_of
 from fused_mqa.sparse.formats import load_keys
-from fused_mqa.sparse.results import finish
+from fused_mqa.sparse.results import destination, finish
 from fused_mqa.split.arguments import NO_SCORE
 
 
@@ -46,7 +46,8 @@ def sparse_kernel(
             state, main, rope, extra, extra_slots, extra_listed, place, splits, scores, spec.extra_format,
             spec.extra_page_size, spec,
         )  # fmt: skip
-    to, factor = finish(state.top, state.total, scores, results, place, heads, tokens, splits, spec.heads, spec.v_dim)
+    factor = finish(state.top, state.total, scores, results, place, heads, tokens, splits, spec.heads)
+    to = destination(results, place, heads, splits, spec)
     tl.store(to[:, None] + dims, narrow(state.sums * factor[:, None], to.dtype.element_ty), exists[:, None])
 
 

@@ -14,21 +14,31 @@ COMBINED_DIMS = tl.constexpr(64)
 
 
 @triton.jit
+def destination(results: Results, place: Place, heads: tl.tensor, splits: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Where each head's weighted sum of values goes."""
+    rows = place.token * spec.heads + heads
+    if results.partials is not None:
+        pointers = results.partials + (rows * splits + place.split) * spec.v_dim
+    else:
+        pointers = results.out + rows * spec.v_dim
+    return pointers
+
+
+@triton.jit
 def finish(
     top: tl.tensor, total: tl.tensor, scores: Scores, results: Results, place: Place, heads: tl.tensor,
-    tokens: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr, V_DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Stores each head's statistics. Returns where its weighted sum of values goes, and the factor that it takes."""
-    rows, exists = place.token * HEADS + heads, heads < HEADS
+    tokens: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Stores each head's statistics, and returns the factor of its weighted sum. `top` is its largest logit."""
+    exists = heads < HEADS
     if results.partials is not None:
-        rows = rows * splits + place.split
-        tl.store(results.statistics + 2 * rows, top, exists)
-        tl.store(results.statistics + 2 * rows + 1, total, exists)
-        pointers, factor = results.partials + rows * V_DIM, exists.to(tl.float32)
+        pairs = results.statistics + 2 * ((place.token * HEADS + heads) * splits + place.split)
+        tl.store(pairs, top, exists)
+        tl.store(pairs + 1, total, exists)
+        factor = exists.to(tl.float32)
     else:
         factor = _conclude(top, total, scores, results, place.token, heads, exists, tokens, HEADS)
-        pointers = results.out + rows * V_DIM
-    return pointers, factor
+    return factor
 
 
 @triton.jit

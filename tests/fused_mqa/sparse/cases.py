@@ -44,7 +44,13 @@ CASES = {
 ON_A_GPU = {
     "656, 300 tokens of 2K": Case(tokens=300, listed=2048, splits=0),
     "656, 16 heads, 5 tokens of 2K": Case(heads=16, tokens=5, listed=2048, splits=0, lengths=True, sinks=True),
-    "656, 64 heads, large keys": Case(heads=64, tokens=140, listed=500, splits=0, size=1e4),
+    "656, 70 heads, padded, split": Case(heads=70, listed=700, padded=True, splits=3, lengths=True, sinks=True),
+    "656, 12 heads, small keys": Case(heads=12, listed=700, scale=-0.05, size=1e-6),
+    "bfloat16, 16 heads, 300 tokens": Case(torch.bfloat16, heads=16, tokens=300, listed=1000, lengths=True),
+    "float16, 512 wide, split": Case(torch.float16, 64, 3, 900, 512, dtype=torch.float16, padded=True, splits=32),
+    "584 twice, 64 heads": Case(584, 64, 150, 128, 512, page_size=64, extra=584, splits=0, sinks=True),
+    "288 and 528, 16 heads": Case(288, 16, 4, 1000, 512, extra=528, splits=4, lengths=True),
+    "656, 64 heads, large keys": Case(heads=64, tokens=140, listed=500, splits=0, size=1e6),
 }
 
 
@@ -75,7 +81,7 @@ class Call:
             self.keywords["sinks"] = (5 + 2 * torch.randn(case.heads, generator=self._random)).to(device)
 
     def _add_cache(self, prefix, format, listed):
-        case, random, slots = self.case, self._random, max(96, listed // 16 * 64)
+        case, random, slots = self.case, self._random, max(128, listed // 16 * 64)
         indices = torch.randint(-8, slots + 8, (case.tokens, listed + case.padded), generator=random, dtype=torch.int32)
         indices[0, 1:3], indices[0, 3:4], indices[-1] = indices[0, :1], 2**31 - 1, -1
         lengths = torch.randint(listed // 2, listed + 1, (case.tokens,), generator=random, dtype=torch.int32)

@@ -1,18 +1,20 @@
 """What the sparse kernels compile to, read without a GPU."""
 
+from dataclasses import replace
+
 import pytest
 
 from fused_mqa import sparse_attention
 from fused_mqa.common import devices
 from tests.emulation import GPUS
-from tests.fused_mqa.sparse.cases import CASES, Call
-from tests.offline import as_gpu, in_compiler
+from tests.fused_mqa.sparse.cases import CASES, ON_A_GPU, Call
+from tests.offline import TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
 pytestmark = pytest.mark.long
 
 
 def attend(name, path, limits=devices.H100):
-    call = Call(CASES[name], "cpu")
+    call = Call(replace((CASES | ON_A_GPU)[name], tokens=2), "cpu")
     with as_gpu(path, limits):
         sparse_attention(**call.keywords, num_splits=call.case.splits, return_softmax_lse=True)
 
@@ -29,3 +31,22 @@ def attend(name, path, limits=devices.H100):
 def test_the_portable_kernel_fits(name, gpu):
     kernel, *_ = in_compiler(attend, name, "portable", gpu, capability=10 * gpu.capability[0] + gpu.capability[1])
     assert kernel.shared_bytes <= gpu.shared_bytes and kernel.spills_in_a_loop == 0
+
+
+@pytest.mark.parametrize("name", ["656, 1 head, padded, more splits than blocks", "656, 12 heads, small keys"])
+def test_two_hopper_programs_share_an_sm_and_spill_nothing(name):
+    kernel, *_ = in_compiler(attend, name, "hopper")
+    assert kernel.name == "few_heads_kernel" and not kernel.serialised and kernel.spills_in_a_loop == 0
+    assert 2 * (kernel.shared_bytes + 1024) <= devices.H100.shared_bytes + 1024  # each has 1 KiB reserved
+    (loop,) = kernel.inner_loops()
+    assert sum("HGMMA" in line for line in loop) == 68
+
+
+@pytest.mark.parametrize(
+    "name", ["bfloat16, 128 heads", "656, 64 heads, large keys", "584 twice, 64 heads", "288 and 528, 16 heads"]
+)
+def test_the_hopper_kernel_of_many_heads_spills_nothing(name):
+    kernel, *_ = in_compiler(attend, name, "hopper")
+    assert kernel.name == "many_heads_kernel" and not kernel.serialised
+    assert (kernel.spill_bytes if TUNED_ON_THIS_TRITON else kernel.spills_in_a_loop) == 0
+    assert kernel.shared_bytes + kernel.static_bytes <= devices.H100.shared_bytes
