@@ -38,6 +38,8 @@ _SINGLE_TOKEN_ROWS = 64
 # Without the Hopper kernel's splits, decode is the better one up to here.
 MAX_DECODE_TOKENS = 16
 _PREFILL_TILE_ROWS = 128
+# In place, each tile widens an e4m3 cache's keys again. From here on it is quicker to widen them once, into a copy.
+_WIDENED_ONCE_TOKENS = 1024
 _SHORT_KEYS, _KEYS_WORTH_SPLITTING, _STREAMED_KEYS = 512, 2048, 8192
 
 
@@ -101,8 +103,7 @@ def _is_readable(problem: Problem) -> bool:
 
 def _suits_tma(problem: Problem) -> bool:
     assert problem.cache
-    has_whole_pieces = problem.page_size % LEAST_PIECE == 0 and problem.cache.cache_leftpad is None
-    return problem.k.dtype != E4M3 and (problem.page_size == 0 or has_whole_pieces)
+    return problem.page_size == 0 or (problem.page_size % LEAST_PIECE == 0 and problem.cache.cache_leftpad is None)
 
 
 def _is_plain_prefill(problem: Problem, gpu: Limits) -> bool:
@@ -139,26 +140,39 @@ def _outgrows_decode(problem: Problem, gpu: Limits) -> bool:
     """Whether the Hopper prefill kernel is the quicker one for requests of a few tokens, its list of work included."""
     tokens = problem.max_q
     rows = tokens * problem.group
-    if rows <= _PREFILL_TILE_ROWS and not (problem.page_size or problem.packs_q):
-        return False
-    if tokens < 1 or (tokens == 1 and problem.head_dim > 64):
+    if problem.k.dtype == E4M3:  # decode widens the keys in each warp that has rows
+        if rows <= _DECODE_ROWS:
+            return False
+    elif (
+        tokens < 1
+        or (tokens == 1 and problem.head_dim > 64)
+        or (rows <= _PREFILL_TILE_ROWS and not (problem.page_size or problem.packs_q))
+    ):
         return False
     tiles = problem.sequences * problem.kv_heads * cdiv(rows, _PREFILL_TILE_ROWS)
     keys_per_sm = tiles * tiling.visible_keys(problem, tokens) / gpu.sms
     return keys_per_sm > (_SHORT_KEYS if rows > _DECODE_ROWS else _STREAMED_KEYS)
 
 
+def _least_copied(problem: Problem, hopper: bool, by_tma: bool) -> int | None:
+    """From how many tokens on a request is copied, if any is."""
+    if problem.options.fp8 or (hopper and not by_tma):
+        return staging.LEAST_TOKENS
+    return _WIDENED_ONCE_TOKENS if by_tma and problem.k.dtype == E4M3 else None
+
+
 def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
     by_tma = hopper and _suits_tma(problem)
     others = wanted and KernelConfig(pack_gqa=wanted.pack_gqa)
     route: Route = ()
-    if problem.max_q >= staging.LEAST_TOKENS and (problem.options.fp8 or (hopper and not by_tma)):
+    least = _least_copied(problem, hopper, by_tma)
+    if least and problem.max_q >= least:
         copied, wanted = prefill.configure(problem, wanted, gpu, hopper, listed=True), others
         count = problem.sequences
         if problem.is_even and staging.room_for(problem, count) >= count * problem.capacity:
             return (Copied(copied, count),)
-        route = (Copied(copied, staging.most_copies(problem), staging.LEAST_TOKENS),)
-    in_place = prefill.configure(in_16_bits(problem), wanted, gpu, by_tma, listed=True, page_size=problem.page_size)
+        route = (Copied(copied, staging.most_copies(problem, least), least),)
+    in_place = prefill.configure(in_16_bits(problem), wanted, gpu, by_tma, listed=True, in_place=True)
     # The Hopper kernel reads long caches as fast as decode does, and beside the chunks instead of after them.
     if (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS) or not problem.packs_q or problem.is_even:
         return *route, InPlace(in_place)

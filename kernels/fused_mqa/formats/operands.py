@@ -3,11 +3,14 @@
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from fused_mqa.call.problem import Problem
 from fused_mqa.common import devices
 from fused_mqa.common.scores import Scores
+from fused_mqa.common.sequences import opaque, revealed
 from fused_mqa.formats import codes
 
 _PROGRAMS_PER_SM = 8
@@ -28,6 +31,26 @@ class Fp8Factors(NamedTuple):
     """Given when Q is still in 16 bits, for the kernel to rotate and round."""
     qk_scale: Any = None
     """[sequence, kv_head], in 16 bits."""
+    period: Any = None
+    """If `v_scale` and `qk_scale` are expanded, after how many elements they repeat. It is `opaque`."""
+
+
+@triton.jit
+def load_factor(factors: tl.tensor, sequence_head: tl.tensor, period: tl.tensor) -> tl.tensor:
+    """Of `v_scale` or `qk_scale`."""
+    if period is not None:
+        sequence_head %= revealed(period)
+    return tl.load(factors + sequence_head)
+
+
+def descale_factors(qk_scale: Tensor | None, v_scale: Tensor | None) -> Fp8Factors:
+    """An engine expands one number, or one for each head, over its batch. Those are read where they lie."""
+    given = [x for x in (qk_scale, v_scale) if x is not None]
+    for strides in ((0, 0), (0, 1)):
+        if given and all(x.stride() == strides for x in given):
+            return Fp8Factors(v_scale=v_scale, qk_scale=qk_scale, period=opaque(given[0].shape[1] if strides[1] else 1))
+    qk_scale, v_scale = (None if x is None else x.contiguous() for x in (qk_scale, v_scale))
+    return Fp8Factors(v_scale=v_scale, qk_scale=qk_scale)
 
 
 class Operands(NamedTuple):

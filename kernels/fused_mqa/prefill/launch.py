@@ -15,7 +15,7 @@ from fused_mqa.common.scores import scores_of
 from fused_mqa.common.sequences import tables_of
 from fused_mqa.common.stages import Stage, Work
 from fused_mqa.config import KernelConfig, UnsupportedError
-from fused_mqa.formats.operands import Fp8Factors, Operands
+from fused_mqa.formats.operands import Fp8Factors, Operands, descale_factors
 from fused_mqa.formats.prepare import prepare
 from fused_mqa.formats.repack import repack
 from fused_mqa.prefill import portable
@@ -31,13 +31,18 @@ SUPPORTS = features.SHARED | {
 
 
 def configure(
-    problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool, listed: bool = False, page_size: int = 0
+    problem: Problem,
+    wanted: KernelConfig | None,
+    gpu: Limits,
+    hopper: bool,
+    listed: bool = False,
+    in_place: bool = False,
 ) -> Tiles:
     """Fills in what `wanted` leaves open. See `tiling.configure` for the last two."""
     if (rows := problem.q.shape[1] * problem.group) >= UNBOUNDED:
         raise UnsupportedError(f"q has {rows} rows a KV head; the limit is {UNBOUNDED - 1}")
     if hopper:
-        return tiling.configure(problem, wanted, gpu, listed, page_size)
+        return tiling.configure(problem, wanted, gpu, listed, in_place)
     return Tiles(portable.configure(problem, wanted or KernelConfig(), gpu.shared_bytes))
 
 
@@ -120,5 +125,4 @@ def _in_16_bits(problem: Problem) -> Operands:
     q_descale, qk_scale, v_scale = problem.descales
     if q_descale is not None:
         qk_scale = q_descale if qk_scale is None else q_descale * qk_scale
-    qk_scale, v_scale = (None if x is None else x.contiguous() for x in (qk_scale, v_scale))
-    return Operands(q, k, problem.v, scores_of(problem), Fp8Factors(v_scale=v_scale, qk_scale=qk_scale))
+    return Operands(q, k, problem.v, scores_of(problem), descale_factors(qk_scale, v_scale))

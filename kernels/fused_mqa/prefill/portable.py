@@ -19,7 +19,7 @@ from fused_mqa.common.tensors import View, row_starts, stored, strided
 from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
 from fused_mqa.formats import codes
 from fused_mqa.formats.codes import CODES_PER_OCTAVE, LOG2_GAIN, MAX_CODE, REFERENCE_CODE
-from fused_mqa.formats.operands import Fp8Factors, Operands
+from fused_mqa.formats.operands import Fp8Factors, Operands, load_factor
 from fused_mqa.formats.passes import key_order
 from fused_mqa.prefill.target import Target
 
@@ -204,7 +204,7 @@ def prefill_kernel(
     sequence_head = sequence * (heads // group) + kv_head
     scale = scores.scale
     if factors.qk_scale is not None:
-        scale *= tl.load(factors.qk_scale + sequence_head)
+        scale *= load_factor(factors.qk_scale, sequence_head, factors.period)
     prepared = sequence * 0
     if factors.k_scale is None:
         q_tile = tl.load(row_starts(q, span, token, head) + column, mask=inside, other=0.0)
@@ -235,7 +235,7 @@ def prefill_kernel(
     total = tl.where(empty, 1.0, total)
     factor = 1 / total
     if factors.v_scale is not None:
-        factor *= tl.where(empty, 0.0, tl.load(factors.v_scale + sequence_head))
+        factor *= tl.where(empty, 0.0, load_factor(factors.v_scale, sequence_head, factors.period))
     gain: tl.constexpr = 0.0 if factors.k_scale is None or factors.v_scale is None else LOG2_GAIN
     row_lse = tl.where(empty, float("-inf"), top + tl.log2(total) - gain)
     if factors.q_shift is not None:

@@ -142,6 +142,23 @@ def narrow(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise(code, "=r,r,r", [x], dtype=dtype.value, is_pure=False, pack=2)
 
 
+@gluon.constexpr_function
+def _widen_quad(is_fp16: bool) -> str:
+    code = "{ .reg .b16 a, b; .reg .f32 x, y; mov.b32 {a, b}, $2; "
+    code += "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; "
+    for pair in () if is_fp16 else ("$0", "$1"):  # through float32, which is quicker than the direct conversion
+        code += f"mov.b32 {{a, b}}, {pair}; cvt.f32.f16 x, a; cvt.f32.f16 y, b; cvt.rn.bf16x2.f32 {pair}, y, x; "
+    return code + "}"
+
+
+@gluon.jit
+def widen_e4m3(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """To float16 or bfloat16. A NaN stays one."""
+    code: gl.constexpr = _widen_quad(dtype.is_fp16())
+    codes = x.to(gl.int8, bitcast=True)
+    return gl.inline_asm_elementwise(code, "=r,=r,r", [codes], dtype=dtype.value, is_pure=True, pack=4)
+
+
 @gluon.jit
 def fma_halves(x: gl.tensor, factor: gl.constexpr, addend: gl.constexpr) -> gl.tensor:
     """In float16, two at a time."""

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from fused_mqa.common.mask import Blocks
 from fused_mqa.common.scores import Scores
 from fused_mqa.common.tensors import View
+from fused_mqa.formats.operands import load_factor
 from fused_mqa.prefill.hopper import epilogue, fp8, gathered, mma, scheduler, softmax
 from fused_mqa.prefill.hopper.arguments import Outputs, Rings
 from fused_mqa.prefill.hopper.fp8 import Scales
@@ -120,7 +121,7 @@ def _queries(
 ) -> Queries:
     q, phase = rings.q.buffers.index(warpgroup), diagonal * 0
     if scales.qk is not None:
-        scale *= gl.load(scales.qk + tile.kv_head)
+        scale *= load_factor(scales.qk, tile.kv_head, scales.period)
     if spec.gathers:
         phase = ptx.uniform(max(tile.row + warpgroup * 64, 0) % spec.packed_heads)
         gathered.await_fetch()

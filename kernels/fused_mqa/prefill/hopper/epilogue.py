@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fused_mqa.common.primitives import LN_2, LOG2_E
 from fused_mqa.common.scores import Scores, with_sink
 from fused_mqa.formats.codes import LOG2_GAIN
+from fused_mqa.formats.operands import load_factor
 from fused_mqa.prefill.hopper import fp8, gathered, scheduler, softmax
 from fused_mqa.prefill.hopper.arguments import Outputs
 from fused_mqa.prefill.hopper.fp8 import Scales
@@ -76,7 +77,7 @@ def finish(
     warpgroup: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
-    v_scale = 1.0 if scales.v is None else gl.load(scales.v + tile.kv_head)
+    v_scale = 1.0 if scales.v is None else load_factor(scales.v, tile.kv_head, scales.period)
     if spec.fp8:
         out, total = fp8.both_levels(sums, staging, spec)
     else:

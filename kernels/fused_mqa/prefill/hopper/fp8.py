@@ -22,6 +22,7 @@ class Scales(NamedTuple):
     k: gl.tensor
     v: gl.tensor
     qk: gl.tensor
+    period: gl.tensor
     rotation: gl.shared_memory_descriptor
     ones: gl.shared_memory_descriptor
     """P times these gives the row sums, from the same rounded bytes as the output."""

@@ -20,12 +20,12 @@ from fused_mqa.common.tensors import View
 from fused_mqa.config import UnsupportedError
 from fused_mqa.formats.operands import Operands
 from fused_mqa.prefill.hopper import merge, worklist
-from fused_mqa.prefill.hopper.kernel import REGISTERS, prefill_kernel
+from fused_mqa.prefill.hopper.kernel import prefill_kernel, registers
 from fused_mqa.prefill.hopper.tiling import ROWS, PrefillSpec, Tiles
 from fused_mqa.prefill.target import Target
 from fused_mqa.sm90 import boxes
 
-_STRIP = 64  # the columns of 128 bytes
+_STRIP = 64  # the 16-bit columns of 128 bytes
 # One of these numbers of requests is compiled for, not each batch size.
 _LIST_WARPS = {32: 4, 128: 4, 512: 8, 4096: 16}
 _MERGING_PER_SM = 8
@@ -35,7 +35,7 @@ _LEAST_SPLIT_KEYS = 512
 @functools.cache
 def _kernel(spec: PrefillSpec) -> Kernel:
     constants = PrefillSpec(*map(tl.constexpr, vars(spec).values()))  # which is what device code expects of each field
-    return kernel(prefill_kernel, constants, num_warps=4, maxnreg=REGISTERS[spec.warpgroups], launch_pdl=spec.listed)
+    return kernel(prefill_kernel, constants, num_warps=4, maxnreg=registers(spec), launch_pdl=spec.listed)
 
 
 class HopperLaunch:
@@ -51,13 +51,16 @@ class HopperLaunch:
             box = ROWS // spec.packed_heads, spec.packed_heads
             self._q = functools.partial(_boxed, boxes.Box(dtype if spec.rotates_q else k_dtype, *box, columns))
             self._out = functools.partial(_boxed, boxes.Box(problem.out_dtype, *box, spec.out_columns))
-        if spec.page_size:
+        if spec.e4m3_stages:
+            keys = math.gcd(spec.page_size, spec.block_k)
+            self._k = self._v = boxes.Box(E4M3, keys, 1, min(spec.dim, 2 * _STRIP) if spec.page_size else spec.dim)
+        elif spec.page_size:
             self._k = self._v = boxes.Box(dtype, math.gcd(spec.page_size, spec.block_k), 1, _STRIP)
         else:
             values = (E4M3, spec.out_dim, 1, spec.block_k) if spec.fp8 else (dtype, spec.block_k, 1, spec.out_dim)
             self._k, self._v = boxes.Box(k_dtype, spec.block_k, 1, columns), boxes.Box(*values)
         self._heads, self._kv_heads, self._group, self.spec = problem.heads, problem.kv_heads, problem.group, spec
-        key_bytes = problem.head_dim * k_dtype.itemsize + problem.v_dim * (1 if spec.fp8 else 2)
+        key_bytes = problem.head_dim * self._k.dtype.itemsize + problem.v_dim * self._v.dtype.itemsize
         # Each half of the L2 keeps its own copy of K and V, and Q and O pass through.
         self.keys_in_l2 = gpu.l2_bytes // 3 // key_bytes
         self.most_blocks = max(gpu.sms - problem.options.sm_margin, 1) if tiles.config.persistent else sys.maxsize

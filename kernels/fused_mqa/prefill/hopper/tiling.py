@@ -24,6 +24,8 @@ _SHORT_KEYS = 1024
 _DRAFT_TOKENS, _SHORT_CHUNK_TOKENS = 64, 512
 # Where each key is read once, more bytes in flight only slow the memory down.
 _STREAMED_BYTES = 128 << 10
+# Over an e4m3 cache: the bytes that TMA has in flight, and the values of a block of K, which the widener holds at once.
+_E4M3_BYTES, _WIDENED_VALUES = 64 << 10, 8192
 
 
 class PrefillShape(NamedTuple):
@@ -40,6 +42,7 @@ class PrefillShape(NamedTuple):
     mask: Mask
     listed: bool
     page_size: int
+    widens: bool
     halves_blocks: bool
     """Whether a window leaves most of two whole blocks unseen, or short chunks of several tiles need more stages."""
     is_small: bool
@@ -86,6 +89,8 @@ class PrefillSpec:
     """Whether the tiles come from a `worklist`."""
     page_size: int
     """0 without pages."""
+    e4m3_stages: int
+    """Where K and V come in e4m3, the blocks that await the `widener`. Else 0."""
     qk8: bool
     """Whether Q x K is in 8 bits, with a scale for each row of Q and each block of K."""
     fp8: bool
@@ -98,7 +103,7 @@ class PrefillSpec:
 
     def shared_bytes(self) -> int:
         q = self.warpgroups * ROWS * (self.dim + self.tail) * (1 if self.qk8 and not self.rotates_q else 2)
-        kv = self.stages * self.stage_bytes()
+        kv = self.stages * self.stage_bytes() + self.e4m3_stages * self.stage_bytes() // 2
         out = self.warpgroups * ROWS * self.out_columns * 2
         rotation = self.dim * self.dim * 2 if self.rotates_q else 0
         ones = 8 * self.block_k if self.fp8 else 0
@@ -121,8 +126,12 @@ def _rotates_q(problem: Problem) -> bool:
     return (problem.q.dtype != E4M3 or problem.cache is not None) and problem.tile_dim <= 128 and is_plain
 
 
-def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed: bool, page_size: int) -> Tiles:
-    """Fills in what `wanted` leaves open. With `listed`, a `worklist` orders the tiles, and may split their keys."""
+def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed: bool, in_place: bool) -> Tiles:
+    """Fills in what `wanted` leaves open.
+
+    With `listed`, a `worklist` orders the tiles, and may split their keys. With `in_place` too, the kernel reads the
+    problem's cache as it is, and not a copy.
+    """
     q, options, max_q, max_k = problem.q, problem.options, problem.max_q, problem.max_k
     (entries, rows, heads, head_dim), kv_heads, known = q.shape, problem.kv_heads, summary(options)
     group = heads // kv_heads
@@ -142,7 +151,8 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, listed
     is_short = group & (group - 1) > 0 and (max_q < 2 * ROWS or (listed and not problem.is_even))
     is_narrow = listed and 0 <= options.window_size[0] < 2 * ROWS
     sizes = is_narrow or (rereads and head_dim > 64 and not is_small), is_small, is_short, streams
-    shape = named(PrefillShape, (head_dim, problem.v_dim, group, *numbers, *mask, listed, page_size, *sizes))
+    storage = problem.page_size * in_place, in_place and problem.k.dtype == E4M3
+    shape = named(PrefillShape, (head_dim, problem.v_dim, group, *numbers, *mask, listed, *storage, *sizes))
     return _configure(shape, wanted, gpu.shared_bytes)
 
 
@@ -152,6 +162,10 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
     warpgroups = _warpgroups(shape, wanted)
     _, _, out_dim = _widths(shape, wanted)
     block_k = wanted.block_k or (64 if (out_dim == 256 or shape.halves_blocks) and not shape.fp8 else 128)
+    if shape.widens and (block_k := wanted.block_k or _WIDENED_VALUES // out_dim) * out_dim > _WIDENED_VALUES:
+        raise UnsupportedError(
+            f"block_k={block_k}: an e4m3 cache is read up to {_WIDENED_VALUES // out_dim} keys at a time"
+        )
     if shape.fp8 and block_k != codes.BLOCK:
         raise UnsupportedError(f"block_k={block_k}: FP8 keys are scaled and stored in blocks of {codes.BLOCK}")
     if block_k not in (32, 64, 128):
@@ -191,7 +205,7 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
 
 
 def _warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
-    most = 2 if shape.tile_dim == 256 else 3
+    most = (2 if shape.tile_dim == 256 else 3) - shape.widens
     count = wanted.num_warpgroups or (wanted.block_q // ROWS if wanted.block_q else _best_warpgroups(shape, wanted))
     if wanted.block_q not in (None, ROWS * count):
         raise UnsupportedError(
@@ -206,7 +220,7 @@ def _warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
 
 
 def _best_warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
-    if shape.is_small and not wanted.pingpong:
+    if (shape.is_small or (shape.widens and shape.tile_dim == 256)) and not wanted.pingpong:
         return 1
     # Narrow heads wait for the exponentials and not for the tensor cores, and a third warpgroup keeps those busier.
     return 3 if shape.tile_dim == 64 and not shape.fp8 and not shape.listed else 2
@@ -225,7 +239,7 @@ def _widths(shape: PrefillShape, wanted: KernelConfig) -> tuple[int, int, int]:
     dim, out_dim = shape.tile_dim, padded_dim(shape.v_dim)
     if shape.qk8:
         return dim, 0, dim if shape.fp8 else out_dim
-    if 128 < shape.head_dim <= 192 and out_dim <= 128 and wanted.block_k in (None, 128):
+    if 128 < shape.head_dim <= 192 and out_dim <= 128 and wanted.block_k in (None, 128) and not shape.widens:
         return 128, 64, out_dim
     return dim, 0, dim
 
@@ -258,6 +272,7 @@ def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int, wanted: 
         mask=shape.mask,
         listed=shape.listed,
         page_size=shape.page_size,
+        e4m3_stages=min(_E4M3_BYTES // (2 * config.block_k * dim), _MAX_STAGES) * shape.widens,
         qk8=shape.qk8,
         fp8=shape.fp8,
         rotates_q=shape.rotates_q,
