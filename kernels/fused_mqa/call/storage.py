@@ -93,6 +93,8 @@ class Code:
     """How many times as large as the code those subnormals' bits are."""
     greatest_scale: float | None = None
     """Over the row's RMS. Without it nothing is clipped."""
+    is_e4m3: bool = False
+    """If so, a word holds two neighbouring values, and `unpack` gives those."""
 
     @property
     def parts(self) -> int:
@@ -101,7 +103,7 @@ class Code:
     @property
     def middle(self) -> float:
         """What is taken off a code to give its level."""
-        return (2**self.bits - 1) / 2
+        return 0.0 if self.is_e4m3 else (2**self.bits - 1) / 2
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def stages(
     # The Hopper kernel over codes holds the rotation anyway, so without RoPE it saves q the append kernel.
     hadamard_q = shape.swap_ab and problem.rotary is None
     append = append_stages(problem, hopper, arguments, for_decode=not hadamard_q)
-    undo_hadamard = bool(problem.format and problem.encoding and problem.encoding.hadamard is not None)
+    takes_hadamard = bool(shape.format and problem.encoding and problem.encoding.hadamard is not None)
     row_blocks = cdiv(shape.q_len * tiling.pack, tiling.block_q)
     spec = DecodeSpec(
         hopper=hopper,
@@ -66,10 +66,10 @@ def stages(
         pairs=problem.k.dtype == E4M3 and arguments.alignment > 1 and all(map(_has_pairs, (problem.k, problem.v))),
         follows="append" if append else follows,
         format=shape.format,
-        gain=rotation.gain(shape.head_dim, iterations=undo_hadamard),
+        gain=rotation.gain(shape.head_dim, iterations=takes_hadamard),
         sums_late=shape.element_size == 1 and tiling.block_q < (min(32, 16 * tiling.warps) if shape.format else 64),
         stages=tiling.prefetch,
-        hadamard_q=hadamard_q and undo_hadamard,
+        hadamard_q=hadamard_q and takes_hadamard,
     )
     # Triton keeps one buffer fewer than it has stages.
     options = {"num_warps": tiling.warps, "num_stages": tiling.prefetch + 1, "maxnreg": tiling.registers}
@@ -81,7 +81,7 @@ def stages(
     def attend(work: Work, results: Destinations) -> tuple[Lengths, Sizes]:
         encoding, q, (cache, lengths, descales, sizes) = work.problem.encoding, work.q, arguments(work)
         centres = encoding.centres if encoding and needs_centres else None
-        hadamard = encoding.hadamard if encoding and undo_hadamard else None
+        hadamard = encoding.hadamard if encoding and takes_hadamard else None
         source = View(q, 0, *q.stride()[1:]) if packs_q else View(q, *q.stride())
         launch(source, cache, lengths, *descales, centres, hadamard, scores_of(work.problem), results, *sizes)
         return lengths, sizes

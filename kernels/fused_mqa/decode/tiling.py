@@ -12,6 +12,7 @@ from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.config import KernelConfig, UnsupportedError, padded_dim
 from fused_mqa.decode.hopper.ring import DIM, RUNS
+from fused_mqa.formats.cache import E4M3_WORDS
 
 # The persistent schedule keeps every length in registers. One of these sizes is compiled, not one per batch size.
 _BATCH_BLOCKS = (128, 1024, 4096)
@@ -97,7 +98,10 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
     (_, _, heads, head_dim), k, options, unit = problem.q.shape, problem.k, problem.options, _TILE_SIZES[0]
     keys, paged = cdiv(visible_keys(problem, q_len), unit) * unit, problem.cache.page_table is not None
     size, codes = 1 if problem.format else k.itemsize, problem.format
-    swap_ab = hopper and codes is not None and head_dim == DIM.value and problem.page_size % 8 == 0
+    swap_ab = hopper and problem.encoding is not None and head_dim == DIM.value and problem.page_size % 8 == 0
+    if swap_ab and codes is None:  # the plain kernel widens a key in each warp that has rows
+        swap_ab = q_len * problem.group > _MOST_ROWS_OVER_CODES and not _misfit(wanted or KernelConfig())
+        codes = E4M3_WORDS if swap_ab else None
     shape = DecodeShape(problem.sequences, q_len, heads, k.shape[2], head_dim, keys, size, paged, codes, swap_ab)
     return DecodeTiling(shape, _choose(shape, wanted, options.num_splits, options.sm_margin, gpu))
 
@@ -186,11 +190,18 @@ def _tile_of_query_rows(shape: DecodeShape, config: KernelConfig, rows: int, loa
     return _Tile(block_q, block_k, block_d, prefetch, warps, shared_bytes(block_k, prefetch), is_small)
 
 
-def _tile_of_key_rows(shape: DecodeShape, config: KernelConfig, rows: int, load: float, limits: Limits) -> _Tile:
-    assert shape.format
+def _misfit(config: KernelConfig) -> str | None:
+    """What the kernel of `decode.hopper` would take in place of a setting."""
     for name, sizes in {"block_q": (16, 32, 64), "block_k": (64, 128), "num_warpgroups": (1,)}.items():
         if (size := getattr(config, name)) not in (None, *sizes):
-            raise UnsupportedError(f"over an integer cache, the Hopper kernel takes a {name} in {sizes}, not {size}")
+            return f"a {name} in {sizes}, not {size}"
+    return None
+
+
+def _tile_of_key_rows(shape: DecodeShape, config: KernelConfig, rows: int, load: float, limits: Limits) -> _Tile:
+    assert shape.format
+    if misfit := _misfit(config):
+        raise UnsupportedError(f"over an integer cache, the Hopper kernel takes {misfit}")
     block_q = config.block_q or (16 if rows <= 32 and load <= 2 else min(max(16, next_power_of_2(rows)), 64))
     dim, bits = shape.head_dim, shape.format.keys.bits + shape.format.values.bits
     # More bytes in flight only slow the memory down, and more scores than 32 a thread would spill.

@@ -9,11 +9,12 @@ The host knows only bounds, so it decides which kernels to launch. Each request 
 | Anything else                                 | `InPlace`: the prefill kernel, over the cache            |
 
 Beside chunks, the Hopper prefill kernel also takes the requests of a few rows, unless their keys are few too.
-No prefill kernel reads integer codes in place, so there `decode` takes whatever is not copied.
+No prefill kernel reads a `KVCache` with a format in place, so there `decode` takes whatever is not copied.
 Each kernel is right for any length, so bounds that are wrong cost only time.
 """
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -77,8 +78,13 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
     if _is_plain_prefill(problem, gpu):
         return (InPlace(prefill.configure(problem, wanted, gpu, hopper)),)
     if _suits_prefill(problem, gpu, hopper):
+        by_tma = hopper and _suits_tma(problem)
+        if by_tma and problem.k.dtype == E4M3:
+            with suppress(UnsupportedError):  # the widener leaves no room for every tile that may be wanted
+                return _with_prefill(problem, wanted, gpu, hopper, by_tma)
+            by_tma = False
         try:
-            return _with_prefill(problem, wanted, gpu, hopper)
+            return _with_prefill(problem, wanted, gpu, hopper, by_tma)
         except UnsupportedError:
             if problem.packs_q or problem.options.fp8:
                 raise
@@ -161,8 +167,7 @@ def _least_copied(problem: Problem, hopper: bool, by_tma: bool) -> int | None:
     return _WIDENED_ONCE_TOKENS if by_tma and problem.k.dtype == E4M3 else None
 
 
-def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool) -> Route:
-    by_tma = hopper and _suits_tma(problem)
+def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: bool, by_tma: bool) -> Route:
     others = wanted and KernelConfig(pack_gqa=wanted.pack_gqa)
     route: Route = ()
     least = _least_copied(problem, hopper, by_tma)

@@ -14,6 +14,7 @@ from fused_mqa import reference
 from fused_mqa.call.storage import E4M3, CacheFormat, Code, Encoding
 from fused_mqa.common.primitives import E4M3_MAX, power_of_two_above, widen
 from fused_mqa.formats import rotation
+from fused_mqa.formats.integer.words import operand
 
 # A token's scale is a power of two, kept as a multiple of SCALE_UNIT. V's multiple goes into the float16
 # probabilities: these bounds keep them from overflowing or fading, and still span float16's values.
@@ -22,6 +23,13 @@ LEAST_SCALE = tl.constexpr(2.0**-4)
 # The bfloat16 below 2**15. With 2**15 itself, float16's largest value would round up to infinity.
 GREATEST_SCALE = tl.constexpr(32640.0)
 _ROUNDS_TO_E4M3 = tl.constexpr(464.0)  # half a step above `E4M3_MAX`
+
+# ptxas shares one permutation between the two halves: three instructions for four values.
+_HALVES = "{ .reg .b32 t; .reg .b16 low, high; prmt.b32 t, $1, 0, 0x3120; mov.b32 {low, high}, t; "
+_UNPACK = tuple(_HALVES + f"cvt.rn.f16x2.e4m3x2 $0, {half}; }}" for half in ("low", "high"))
+_PAIRS = tl.constexpr(Code(8, _UNPACK, (1.0, 1.0), is_e4m3=True))
+# For the kernel that reads words of codes.
+E4M3_WORDS = CacheFormat("e4m3", _PAIRS.value, _PAIRS.value)
 
 
 @triton.jit
@@ -42,17 +50,7 @@ def within_range(x: tl.tensor) -> tl.tensor:
 def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
     """The low or the high e4m3 value of each 16-bit pair, as float16."""
     if HOPPER:
-        # ptxas shares one permutation between the two halves: three instructions for four values.
-        half: tl.constexpr = "high" if HIGH else "low"
-        wide = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; .reg .b16 low, high; prmt.b32 t, $1, 0, 0x3120; mov.b32 {low, high}, t; "
-            "cvt.rn.f16x2.e4m3x2 $0, " + half + "; }",
-            "=r,r",
-            [pairs],
-            dtype=tl.float16,
-            is_pure=True,
-            pack=2,
-        )
+        wide = operand(pairs, HIGH, _PAIRS)
     else:
         byte = (pairs >> 8 if HIGH else pairs).to(tl.int8)
         wide = widen(byte.to(tl.float8e4nv, bitcast=True), tl.float16)

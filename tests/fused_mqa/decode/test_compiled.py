@@ -92,13 +92,14 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
 @pytest.mark.parametrize("path", ["hopper", "portable"])
 def test_codes_reach_the_tensor_cores_once_and_unconverted(batch, options, path):
     append, attend, *_ = in_compiler(cache_step, batch, options, path)
-    (loop,) = attend.inner_loops()
+    (loop,), is_paged = attend.inner_loops(), "page_size" in options
     if path == "hopper":  # 64 keys are 8 products of 64 x 16 codes, and so are their values
         assert sum("HGMMA" in line for line in loop) == (16 if batch == 1 else 32) and not attend.serialised
     else:  # a warp has 16 rows x 32 keys or 16 x 64, and a few products more for the weights' sums
         assert sum("HMMA" in line for line in loop) <= (72 if batch == 1 else 132)
     assert not any("I2F" in line or "LDS.U8" in line or "LDS.U16" in line for line in loop)
-    assert sum("LDGSTS" in line and ".128" not in line for line in loop) == 1
+    assert sum("LDGSTS" in line and ".128" not in line for line in loop) == 1 + (is_paged and path == "hopper")
+    assert any("LDG." in line for line in loop) == (is_paged and path == "portable")
     assert attend.spills_in_a_loop == append.spill_bytes == 0
 
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from fused_mqa import KVCache, reference
+from fused_mqa.formats.cache import codes_of
 from fused_mqa.formats.integer import FORMATS
 from fused_mqa.prefill import staging
 
 BF16 = torch.bfloat16
-ROUNDING = {8: 0.008, 4: 0.125}  # the most relative error of normal rows, by their bits
+ROUNDING = {8: 0.008, 4: 0.125, None: 0.03}  # the most relative error of normal rows, by their bits or in e4m3
 
 
 @dataclass
@@ -43,6 +44,9 @@ CASES = {
     "core k8v4, 64 rows of drafts": Case("k8v4", (150, 3), q_len=4, heads=(16, 1),
                                          options={"window_size": (140, 0), "num_splits": 1}),
     "core int8, chunk": Case("int8", (140,), q_len=128, heads=(2, 1), kernel="prefill", sinks=True, cache=PAGES),
+    "fp8, 128 rows": Case("fp8", (LONG, 0, 20), q_len=4, heads=(32, 1), dtype=BF16, appends=True, cache=PAGES),
+    "fp8, 48 rows, sinks": Case("fp8", (300, 9), q_len=3, heads=(32, 2), sinks=True, options={"softcap": 4.0}),
+    "fp8, unrotated": Case("fp8", (140,), q_len=8, dtype=BF16, cache={"incoherent": False}),
     "several tiles for a worker": Case("int4", (300,), config={"block_k": 64}, options={"num_splits": 2}),
     "128 rows": Case("int8", (100,), q_len=16, dtype=BF16),
     **{f"softcap and sinks, width {dim}": Case("int8", (140, 30), head_dim=dim, sinks=True, options={"softcap": 2.0})
@@ -88,14 +92,20 @@ def test_codes_match_the_reference(case, on_path, device, draw, ints, assert_row
         cache.page_table.copy_(cache.page_table.flip(0, 1))
     if case.room is not None:
         monkeypatch.setattr(staging, "ROOM_BYTES", case.room)
-    cache.k.fill_(-1), cache.v.fill_(-1), cache._encoding.scales.fill_(-1)  # unused slots have steps of NaN
+    for x in (cache.k.view(torch.int16), cache.v.view(torch.int16), cache._encoding.scales):
+        x.fill_(-1)  # unused slots have scales of NaN
     k, v = draw(2, batch, prompt + new, kv_heads, dim, dtype=dtype)
     k[..., -1] += 8  # for the centre to take off
     counts = case.packed or case.counts or [case.q_len] * batch
     q = draw(batch, max(counts), heads, dim, dtype=dtype)
     masks = {"causal": True, **{name: x for name, x in case.options.items() if name != "num_splits"}}
     masks |= {"sinks": draw(heads) + 2} if case.sinks else {}
-    arguments = {**case.options, **masks, "config": on_path(**case.config), "counts": case.counts}
+    arguments = {
+        **case.options,
+        **masks,
+        "config": on_path(fp8=case.format == "fp8", **case.config),
+        "counts": case.counts,
+    }
     arguments |= {"cache_leftpad": case.leftpad and ints(case.leftpad), "return_softmax_lse": True, "q": q}
     angles = draw(prompt + new, dim // 4).float()
     rope = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()} if case.appends else {}
@@ -119,9 +129,8 @@ def test_codes_match_the_reference(case, on_path, device, draw, ints, assert_row
         if case.appends:
             given_k = reference.rotate(given_k, *rope.values())
             seen_q = reference.rotate(seen_q, *rope.values(), positions=ints(range(length, length + count)))
-        codes = FORMATS[case.format]
-        for x, given, code in zip(held, (given_k, given_v), (codes.keys, codes.values), strict=True):
-            assert relative_error(x, given[0]) < ROUNDING[code.bits]
+        for x, given, code in zip(held, (given_k, given_v), codes_of(FORMATS.get(case.format)), strict=True):
+            assert relative_error(x, given[0]) < ROUNDING[code and code.bits]
         operands = seen_q.double(), *(x[None, case.leftpad[b] if case.leftpad else 0 :].double() for x in held)
         expected, expected_lse = reference.attention(*operands, return_softmax_lse=True, **masks)
         # The rotations round q and the output once more. A copy has the offset in its keys again, and rounds that too.

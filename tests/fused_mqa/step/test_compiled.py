@@ -44,7 +44,7 @@ STEPS = {
     "fp8": ({"fp8": True}, ["choose_kernel", "survey_kernel", "round_kv_kernel", *LISTED, *LISTED]),
     "e4m3 cache": (
         {"dtype": E4M3, "k_descale": torch.ones(65, 8), "v_descale": torch.ones(65, 8)},
-        ["choose_kernel", "gather_kernel", *LISTED, "prefill_kernel", "attend_kernel", "combine_kernel"],
+        ["choose_kernel", "gather_kernel", *LISTED, *LISTED],
     ),
 }
 
@@ -59,6 +59,13 @@ def test_a_mixed_step_neither_spills_in_a_loop_nor_serialises(options, names):
             assert not kernel.serialised and kernel.spills_in_a_loop == 0
     if TUNED_ON_THIS_TRITON:  # the producer keeps a few words a tile on its stack
         assert max(kernel.spill_bytes for kernel in kernels) <= 104
+
+
+def test_drafts_over_e4m3_are_widened_by_pairs_in_place():
+    _, prefill, _ = in_compiler(step, {"dtype": E4M3, "heads": (16, 1)}, [(260, 4)])
+    assert prefill.name == "prefill_kernel" and prefill.spill_bytes == 0 and not prefill.serialised
+    assert sum("F2FP.F16.E4M3" in line for _, line in prefill.sass) == 64  # of a thread's 128 values in a block
+    assert not any("F2F." in line for _, line in prefill.sass)
 
 
 def test_no_number_of_tokens_compiles_a_kernel_of_its_own():

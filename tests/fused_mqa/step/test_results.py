@@ -1,5 +1,6 @@
 """One table of steps, each checked against float64 on every path."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -57,6 +58,14 @@ GPU_STEPS = {
     "unpacked heads, a margin": Step(LONG, **WIDE, options={"pack_gqa": False, "sm_margin": 20, "num_splits": 3}),
     "even drafts, not packed": Step([(8, 4000), (8, 8), (8, 2222)], heads=(32, 1), dim=128, packed=False),
     "e4m3 cache": Step(LONG, **WIDE, cache_dtype=E4M3),
+    **{f"e4m3, pages of {size}": Step(LONG, **WIDE, page_size=size, cache_dtype=E4M3) for size in (8, 48, 256, None)},
+    "e4m3, a copied chunk": Step([(1, 500), (1100, 3000), (70, 6000)], **WIDE, cache_dtype=E4M3),
+    "e4m3, drafts": Step([(4, 3000)] * 31 + [(1, 0)], heads=(16, 1), dim=128, dtype=BF16, cache_dtype=E4M3),
+    "e4m3, many requests": Step([(1 + n * n % 41, 1 + n * 37 % 900) for n in range(300)], **WIDE, cache_dtype=E4M3),
+    "e4m3, head_dim 64, a group of 7": Step(LONG, heads=(14, 2), cache_dtype=E4M3, sinks=True),
+    "e4m3, head_dim 96, window": Step(LONG, heads=(8, 2), dim=96, cache_dtype=E4M3, options={"window_size": (700, 0)}),
+    "e4m3, head_dim 256": Step(LONG, heads=(8, 2), dim=256, dtype=BF16, cache_dtype=E4M3, options={"softcap": 30.0}),
+    "e4m3, head_dim 192": Step(LONG, heads=(8, 2), dim=192, v_dim=128, dtype=BF16, cache_dtype=E4M3),
     "e4m3 queries": Step(LONG, heads=(16, 4), dim=128, dtype=E4M3),
     "fp8": Step(LONG, **WIDE, options=FP8),
     "fp8, a group of 5": Step(LONG, heads=(10, 2), dim=128, options=FP8),
@@ -84,6 +93,30 @@ def test_a_long_step_matches_float64_and_repeats(name, device):
 @pytest.mark.hopper
 def test_unpadded_tiles_read_pages_and_split_keys(device):
     Step(LONG, heads=(8, 2), dim=192, v_dim=128, spare_rows=3).run(device, KernelConfig(block_k=128))
+
+
+@pytest.mark.parametrize("shape", [(), (2,)], ids=["one number", "one for each head"])
+def test_expanded_descales_are_read_where_they_lie(shape, on_path, device):
+    step = Step([(130, 600), (1, 40), (3, 9)], heads=(4, 2), cache_dtype=E4M3)
+    q, k, v, keywords = step.build(device)
+    for name in ("k_descale", "v_descale"):
+        keywords[name] = keywords[name].flatten()[: math.prod(shape)].view(shape).expand(3, 2)
+    step.check(fused_mqa_kernel(q, k, v, config=on_path(fp8=True), **keywords), None, q, k, v, keywords)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_a_nan_in_an_e4m3_cache_reaches_its_own_request_alone(dtype, device):
+    q, k, v, keywords = Step([(70, 900), (40, 700)], heads=(4, 1), dim=128, dtype=dtype, cache_dtype=E4M3).build(device)
+    v.view(torch.uint8)[keywords["page_table"][1, 0], 3, 0, 5] = 0x7F
+    out = fused_mqa_kernel(q, k, v, **keywords)
+    assert out[:70].isfinite().all() and out[70:, :, 5].isnan().all()
+
+
+def test_a_request_without_keys_gets_zeros_whatever_its_q_holds(on_path, device):
+    q, k, v, keywords = Step([(1, 70), (1, 0)]).build(device)
+    q[1] = torch.nan
+    assert not fused_mqa_kernel(q, k, v, config=on_path(), **keywords)[1].any()
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20])

@@ -4,6 +4,7 @@
 
 So the codes go from shared memory through registers into the tensor cores, and each is unpacked once however many
 queries there are. The arithmetic is that of `decode.integer_loop`, but V's middle comes off as it is unpacked.
+With many rows, it also reads a `KVCache` in e4m3, whose pairs of values it takes for words.
 """
 
 from triton.experimental import gluon

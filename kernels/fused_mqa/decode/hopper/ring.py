@@ -108,9 +108,10 @@ def _fetch_words(
     WIDTH: gl.constexpr = into.shape[1]
     layout: gl.constexpr = _copied(into.shape[0], WIDTH)
     offsets, present = _slots(cache, tensor, blocks, walk, tile, 64 // WIDTH, spec)
-    offsets = gl.multiple_of(gl.convert_layout(offsets, gl.SliceLayout(1, layout), assert_trivial=True), 8)
+    offsets = gl.convert_layout(offsets, gl.SliceLayout(1, layout), assert_trivial=True)
+    starts = tensor.data + gl.multiple_of(offsets, 128 // tensor.data.dtype.element_ty.primitive_bitwidth)[:, None]
     present = gl.convert_layout(present, gl.SliceLayout(1, layout), assert_trivial=True)
-    pointers = tensor.data + offsets[:, None] + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    pointers = starts.to(gl.pointer_type(gl.int16)) + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
     async_load(into, pointers, present[:, None], eviction_policy="evict_first")
 
 
@@ -134,7 +135,7 @@ def fetch(
 @gluon.jit
 def _part(tile: gl.tensor, PART: gl.constexpr, code: gl.constexpr, CENTRED: gl.constexpr) -> gl.tensor:
     operand = words.operand(tile, PART, code)
-    if CENTRED:
+    if CENTRED and not code.is_e4m3:
         operand = ptx.fma_halves(operand, LEVEL_UNIT / (words.UNIT * code.gains[PART]), -code.middle * LEVEL_UNIT)
     return operand
 
@@ -160,7 +161,7 @@ def keys(tile: gl.shared_memory_descriptor, code: gl.constexpr, operand: gl.cons
 
 @gluon.jit
 def values(tile: gl.shared_memory_descriptor, code: gl.constexpr, operand: gl.constexpr) -> gl.tensor:
-    """[dim, key]: their levels in `LEVEL_UNIT`. The dims are in an order that `in_order` undoes."""
+    """[dim, key]: their levels in `LEVEL_UNIT`, or e4m3's values. The dims are in an order that `in_order` undoes."""
     KEYS: gl.constexpr = tile.shape[0]
     levels = _unpacked(tile.permute((1, 0)).load(_transposed(KEYS, tile.shape[1])), code, True)
     levels = gl.permute(gl.reshape(gl.permute(levels, (2, 0, 1)), [2, 2, 4, 8, KEYS]), (0, 2, 1, 3, 4))
@@ -172,3 +173,12 @@ def in_order(sums: gl.tensor) -> gl.tensor:
     """[dim, row] of a product with `values`."""
     ROWS: gl.constexpr = sums.shape[1]
     return gl.reshape(gl.permute(gl.reshape(sums, [2, 4, 2, 8, ROWS]), (0, 2, 1, 3, 4)), [DIM, ROWS])
+
+
+@gluon.jit
+def transposed_dims(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
+    """[dim, row], whose dims are read as rows of `WIDTH` and written as columns.
+
+    With 2, e4m3's dims get the order of `keys`, the even ones first. With `DIM // 2`, they get their own back.
+    """
+    return gl.reshape(gl.permute(gl.reshape(x, [DIM // WIDTH, WIDTH, x.shape[1]]), (1, 0, 2)), x.shape)

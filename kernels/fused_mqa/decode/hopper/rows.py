@@ -16,6 +16,7 @@ from fused_mqa.decode.hopper import ring
 from fused_mqa.decode.hopper.ring import DIM
 from fused_mqa.decode.pieces import RowTile
 from fused_mqa.formats import centre
+from fused_mqa.formats.cache import SCALE_UNIT
 from fused_mqa.formats.integer import words
 from fused_mqa.sm90 import boxes
 from fused_mqa.sm90.compat import async_load, barrier
@@ -88,14 +89,14 @@ def as_operand(
     unit = words.unit_of(gl.abs(x), 0)
     rounded = (x * reciprocal(unit) * reciprocal(gains)).to(gl.float16)
     operand = boxes.matrices(1, spec.block_q, DIM, gl.float16).index(0).permute((1, 0))
-    operand.store(rounded)
+    operand.store(ring.transposed_dims(rounded, 2) if K.is_e4m3 else rounded)
     fence_async_shared()
     middle = gl.sum(rounded.to(gl.float32) * gains, 0, keep_dims=True) * unit * -K.middle
     shift = gl.zeros([x.shape[1]], gl.float32, gl.SliceLayout(0, layout))
     if factors.centres is not None:
         own = centre.of_row(factors.centres, cache.k, walk.row, walk.kv_head, spec.kv_heads, DIM)
         shift = gl.sum(x * gl.load(own + dims).to(gl.float32), 0)
-    return Queries(operand, unit * (1 / words.UNIT), middle, shift)
+    return Queries(operand, unit * (SCALE_UNIT if K.is_e4m3 else 1 / words.UNIT), middle, shift)
 
 
 @gluon.jit
@@ -121,9 +122,13 @@ def finish(
     total = gl.convert_layout(total, EACH_ROW, assert_trivial=True)
     divisor = gl.where(total == 0, 1, total)
     lse = gl.where(total == 0, float("-inf"), gl.convert_layout(top, EACH_ROW) + gl.log2(divisor))
-    out = ring.in_order(sums) if factors.hadamard is None else _undo_hadamard(sums, factors.hadamard)
+    GAIN: gl.constexpr = SCALE_UNIT if spec.format.values.is_e4m3 else spec.gain / ring.LEVEL_UNIT
+    if spec.format.values.is_e4m3:  # such values are not rotated
+        out = ring.transposed_dims(ring.in_order(sums), DIM // 2)
+    else:
+        out = ring.in_order(sums) if factors.hadamard is None else _undo_hadamard(sums, factors.hadamard)
     out = gl.convert_layout(gl.permute(out, (1, 0)), _ROWS)
-    out = words.saturated(out * (spec.gain / ring.LEVEL_UNIT / divisor)[:, None], results.out.dtype.element_ty)
+    out = words.saturated(out * (GAIN / divisor)[:, None], results.out.dtype.element_ty)
     tokens, heads = pieces.rows_of(row_tile, gl.arange(0, spec.block_q, EACH_ROW), spec)
     dims = gl.arange(0, DIM, gl.SliceLayout(0, _ROWS))
     store(out, lse, factors.scores, results, piece, tokens, heads, dims, sizes, spec)
