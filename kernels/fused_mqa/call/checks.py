@@ -172,8 +172,12 @@ def _check_qkv(problem: Problem) -> None:
     widest = MAX_PORTABLE_HEAD_DIM if problem.cache is None else MAX_LATENT_HEAD_DIM
     if not 0 < head_dim <= widest or head_dim % 8:
         raise ValueError(f"q's head_dim must be a multiple of 8 up to {widest}, not {head_dim}")
-    if head_dim > MAX_HEAD_DIM and (k.dtype not in DTYPES or problem.options.fp8 or problem.options.qk_int8):
-        raise UnsupportedError(f"q's head_dim is {head_dim}, but 8 bits take only heads of up to {MAX_HEAD_DIM}")
+    is_rounded = problem.options.fp8 or problem.options.qk_int8 or q.dtype == E4M3 or problem.encoding is not None
+    if head_dim > MAX_HEAD_DIM and (is_rounded or (k.dtype == E4M3 and not problem.is_latent)):
+        raise UnsupportedError(
+            f"q's head_dim is {head_dim}, but 8 bits take only heads of up to {MAX_HEAD_DIM}, or a latent cache in e4m3"
+            " with q in 16 bits"
+        )
     if problem.head_dim != head_dim:
         raise ValueError(f"{k_name}'s head_dim is {problem.head_dim}, but q's is {head_dim}")
     if v_dim == 0 or v_dim % 8:

@@ -27,9 +27,9 @@ _ROUNDS_TO_E4M3 = tl.constexpr(464.0)  # half a step above `E4M3_MAX`
 # ptxas shares one permutation between the two halves: three instructions for four values.
 _HALVES = "{ .reg .b32 t; .reg .b16 low, high; prmt.b32 t, $1, 0, 0x3120; mov.b32 {low, high}, t; "
 _UNPACK = tuple(_HALVES + f"cvt.rn.f16x2.e4m3x2 $0, {half}; }}" for half in ("low", "high"))
-_PAIRS = tl.constexpr(Code(8, _UNPACK, (1.0, 1.0), is_e4m3=True))
+E4M3_PAIRS = tl.constexpr(Code(8, _UNPACK, (1.0, 1.0), is_e4m3=True))
 # For the kernel that reads words of codes.
-E4M3_WORDS = CacheFormat("e4m3", _PAIRS.value, _PAIRS.value)
+E4M3_WORDS = CacheFormat("e4m3", E4M3_PAIRS.value, E4M3_PAIRS.value)
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def within_range(x: tl.tensor) -> tl.tensor:
 def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
     """The low or the high e4m3 value of each 16-bit pair, as float16."""
     if HOPPER:
-        wide = operand(pairs, HIGH, _PAIRS)
+        wide = operand(pairs, HIGH, E4M3_PAIRS)
     else:
         byte = (pairs >> 8 if HIGH else pairs).to(tl.int8)
         wide = widen(byte.to(tl.float8e4nv, bitcast=True), tl.float16)

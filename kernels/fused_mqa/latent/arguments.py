@@ -25,3 +25,5 @@ class LatentSpec(AttendSpec):
     row_tiles: int  # of `block_q` rows, for each KV head
     page_size: int  # 0 without pages
     pingpong: bool  # whether a block's P x V is held back until the next block's Q x K is nearly over
+    stages: int  # these two are those of `DecodeSpec`
+    starts_late: bool

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fused_mqa.call.problem import Problem
-from fused_mqa.call.storage import aligned, is_aligned
+from fused_mqa.call.storage import E4M3, aligned, is_aligned
 from fused_mqa.common import devices
 from fused_mqa.common.launcher import Kernel, kernel
 from fused_mqa.common.scores import scores_of
@@ -20,6 +20,7 @@ from fused_mqa.decode.append_launch import advance_stages, append_stages
 from fused_mqa.decode.cache_arguments import CacheArguments
 from fused_mqa.latent.arguments import LatentSpec
 from fused_mqa.latent.hopper.buffers import KEYS, ROPE_COLUMNS
+from fused_mqa.latent.hopper.e4m3 import e4m3_kernel
 from fused_mqa.latent.hopper.kernel import REGISTERS, latent_kernel
 from fused_mqa.latent.portable import portable_kernel
 from fused_mqa.latent.tiling import LatentTiling
@@ -33,12 +34,13 @@ _MERGING_PER_SM = 4
 def stages(problem: Problem, tiling: LatentTiling, hopper: bool) -> list[Stage]:
     """They write into a contiguous output."""
     arguments = CacheArguments(problem, problem.q.shape[1] * (not problem.packs_q), 1)
-    launch = (_Hopper if tiling.path == "hopper" else _Portable)(problem, tiling)
+    launch = (_WithTma if tiling.path == "hopper" and problem.k.dtype != E4M3 else _WithViews)(problem, tiling)
 
     def attend(work: Work, results: Destinations) -> tuple[Lengths, Sizes]:
-        qv, (cache, lengths, _, sizes) = work.problem.qv, arguments(work)
+        qv, (cache, lengths, descales, sizes) = work.problem.qv, arguments(work)
         sizes = sizes._replace(q_len=tiling.q_len, workers=tiling.workers)
-        launch(work.q if qv is None else qv, work.q, cache, (lengths, scores_of(work.problem), results, *sizes))
+        others = lengths, scores_of(work.problem), results, *sizes
+        launch(work.q if qv is None else qv, work.q, cache, descales[1:], others)
         return lengths, sizes
 
     # The interpreter takes long over each program, even one that finds nothing to do.
@@ -49,18 +51,21 @@ def stages(problem: Problem, tiling: LatentTiling, hopper: bool) -> list[Stage]:
     return [*append, *own, *advance_stages(problem, hopper, arguments, is_spoilt=True)]
 
 
-class _Portable:
+class _WithViews:
     def __init__(self, problem: Problem, tiling: LatentTiling) -> None:
         config, spec = tiling.config, tiling.spec
         assert config.num_warpgroups and config.prefetch
         # Triton keeps one buffer fewer than it has stages.
         options = {"num_warps": 4 * config.num_warpgroups, "num_stages": config.prefetch + 1}
-        self._launch = kernel(portable_kernel, spec, launch_pdl=spec.hopper, **options)[(tiling.programs,)]
+        function = e4m3_kernel if tiling.path == "hopper" else portable_kernel
+        self._launch = kernel(function, spec, launch_pdl=spec.hopper, **options)[(tiling.programs,)]
         self._packs_q = problem.packs_q
 
-    def __call__(self, main: Tensor, rope: Tensor, cache: Cache, others: tuple[Any, ...]) -> None:
+    def __call__(
+        self, main: Tensor, rope: Tensor, cache: Cache, descales: tuple[Any, ...], others: tuple[Any, ...]
+    ) -> None:
         views = (View(x, 0 if self._packs_q else x.stride(0), *x.stride()[1:]) for x in (main, rope))
-        self._launch(*views, cache, *others)
+        self._launch(*views, cache, *descales, *others)
 
 
 @functools.cache
@@ -69,14 +74,16 @@ def _hopper_kernel(spec: LatentSpec) -> Kernel:
     return kernel(latent_kernel, constants, num_warps=4, maxnreg=REGISTERS, launch_pdl=True)
 
 
-class _Hopper:
+class _WithTma:
     def __init__(self, problem: Problem, tiling: LatentTiling) -> None:
         self._launch = _hopper_kernel(tiling.spec)[(tiling.programs,)]
         self._boxes = boxes.Box(problem.k.dtype, math.gcd(problem.page_size, KEYS.value), 1, ROPE_COLUMNS.value)
         self._has_pages = problem.page_size > 0
         self._copies_q = not all(x is None or is_aligned(x) for x in (problem.q, problem.qv))
 
-    def __call__(self, main: Tensor, rope: Tensor, cache: Cache, others: tuple[Any, ...]) -> None:
+    def __call__(
+        self, main: Tensor, rope: Tensor, cache: Cache, descales: tuple[Any, ...], others: tuple[Any, ...]
+    ) -> None:
         if self._copies_q:
             main, rope = aligned(main), aligned(rope)
         table, _, stride_table, last_page = cache.k[5:] if self._has_pages else (None,) * 4

@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 
 from fused_mqa.common.mask import hide
-from fused_mqa.common.primitives import dot, narrow
+from fused_mqa.common.primitives import dot, narrow, widen
 from fused_mqa.common.scores import Scores, logits
 from fused_mqa.common.tensors import (
     Cache,
+    Descale,
     View,
     cache_row,
     element_pointers,
     find_blocks,
+    load_descale,
     row_offsets,
     token_offsets,
     within,
@@ -32,8 +34,8 @@ def _padded(width: int) -> int:
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def portable_kernel(
-    q_main: View, q_rope: View, cache: Cache, lengths: Lengths, scoring: Scores, results: Destinations,
-    batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor,
+    q_main: View, q_rope: View, cache: Cache, k_descale: Descale, v_descale: Descale, lengths: Lengths, scoring: Scores,
+    results: Destinations, batch: tl.tensor, q_len: tl.tensor, q_rows: tl.tensor, capacity: tl.tensor,
     cached: tl.tensor, new: tl.tensor, left: tl.tensor, right: tl.tensor, workers: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
@@ -43,7 +45,9 @@ def portable_kernel(
     while cursor.start < cursor.end:
         piece, following = pieces.take(pieces.Work(lengths, sizes, stream), cursor, spec)
         if piece.first < piece.stop:
-            _attend(q_main, q_rope, cache, cache_row(cache, cursor.b), scoring, results, piece, sizes, spec)
+            row, kv_head = cache_row(cache, cursor.b), pieces.locate(spec)[1]
+            descales = load_descale(k_descale, cursor.b, kv_head), load_descale(v_descale, cursor.b, kv_head)
+            _attend(q_main, q_rope, cache, row, descales, scoring, results, piece, sizes, spec)
         cursor = following
     clear_padding(results, lengths, tl.arange(0, _padded(spec.v_dim)), sizes, spec)
 
@@ -58,8 +62,8 @@ def _load(x: View, offsets: tl.tensor, exists: tl.tensor, FIRST: tl.constexpr, W
 
 @triton.jit
 def _attend(
-    q_main: View, q_rope: View, cache: Cache, row: tl.tensor, scoring: Scores, results: Destinations,
-    piece: Piece, sizes: Sizes, spec: tl.constexpr,
+    q_main: View, q_rope: View, cache: Cache, row: tl.tensor, descales: tl.tuple, scoring: Scores,
+    results: Destinations, piece: Piece, sizes: Sizes, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = spec.block_q
     KEYS: tl.constexpr = spec.block_k
@@ -81,11 +85,15 @@ def _attend(
         pages, ahead = ahead, find_blocks(cache, row, keys + KEYS, extent.end)
         in_k = tl.multiple_of(token_offsets(cache, cache.k, pages, keys, kv_head), cache.alignment)
         in_v = tl.multiple_of(token_offsets(cache, cache.v, pages, keys, kv_head), cache.alignment)
-        values = _load(cache.v, in_v, present, 0, spec.v_dim)
-        scores = dot(main, tl.trans(_load(cache.k, in_k, present, 0, spec.main_dim) if spec.own_values else values))
+        values = widen(_load(cache.v, in_v, present, 0, spec.v_dim), main.dtype)
+        own = widen(_load(cache.k, in_k, present, 0, spec.main_dim), main.dtype) if spec.own_values else values
+        scores = dot(main, tl.trans(own))
         if spec.rope_dim:
-            scores = dot(rope, tl.trans(_load(cache.k, in_k, present, spec.rope_start, spec.rope_dim)), scores)
-        scores = hide(logits(scores * scoring.scale, scoring), keys[None, :], lowest[:, None], highest[:, None])
+            own_rope = widen(_load(cache.k, in_k, present, spec.rope_start, spec.rope_dim), main.dtype)
+            scores = dot(rope, tl.trans(own_rope), scores)
+        scores = hide(
+            logits(scores * (scoring.scale * descales[0]), scoring), keys[None, :], lowest[:, None], highest[:, None]
+        )
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
@@ -93,4 +101,5 @@ def _attend(
         out = dot(narrow(weights, values.dtype), values, out * decay[:, None])
 
     factor, lse = normaliser(top, total)
-    store(out * factor[:, None], lse, scoring, results, piece, tokens, heads, tl.arange(0, out.shape[1]), sizes, spec)
+    out *= (factor * descales[1])[:, None]
+    store(out, lse, scoring, results, piece, tokens, heads, tl.arange(0, out.shape[1]), sizes, spec)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from fused_mqa.call import features
 from fused_mqa.call.checks import MAX_REQUESTS
 from fused_mqa.call.problem import Problem
-from fused_mqa.call.storage import is_aligned
+from fused_mqa.call.storage import E4M3, is_aligned
 from fused_mqa.common.devices import Limits
 from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.config import KernelConfig, UnsupportedError
 from fused_mqa.decode.append_launch import needs_spoiling
 from fused_mqa.decode.tiling import visible_keys
 from fused_mqa.latent.arguments import LatentSpec
+from fused_mqa.latent.hopper import e4m3
 from fused_mqa.latent.hopper.buffers import KEYS, ROWS, STAGES
 from fused_mqa.split.arguments import CombineTile
 from fused_mqa.split.scheduler import FEW_ROWS, FIXED_OVERHEAD_BLOCKS
@@ -25,7 +26,7 @@ _BATCH_BLOCKS = (128, 256, 1024, MAX_REQUESTS)
 _MOST_ROWS, _CHUNK_ROWS = 1024, 128
 _MERGED_VALUES = 8192
 _CACHED = {*features.tensors_of("cache", "new", "rotary"), "cu_seqlens_q", "seqused_q", "qv", "head_dim_v"}
-SUPPORTS = features.SHARED | _CACHED
+SUPPORTS = features.SHARED | _CACHED | {"e4m3", "k_descale", "v_descale"}
 HOPPER_SUPPORTS = frozenset(
     {"softmax_scale", "window_size", "sinks", "return_softmax_lse", *_CACHED} - {"cache_leftpad"}
 )
@@ -70,27 +71,31 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
         raise UnsupportedError(f"sm_margin is {options.sm_margin}, but the GPU has only {gpu.sms} SMs")
     if batch > MAX_REQUESTS:
         raise UnsupportedError(f"a latent cache takes up to {MAX_REQUESTS} sequences, not {batch}")
+    if problem.k.dtype == E4M3 and problem.rotary is not None:
+        raise UnsupportedError("over a latent cache in e4m3, apply RoPE beforehand")
     if wanted.persistent and options.num_splits:
         raise UnsupportedError("persistent=True places the splits itself, so num_splits must be 0")
     columns, tokens = _columns(problem), max(problem.max_q, 1)
     q_len = tokens if tokens * problem.heads <= _MOST_ROWS else max(_CHUNK_ROWS // problem.heads, 1)
-    lack = (features.missing(used, HOPPER_SUPPORTS) or _hopper_lacks(problem, columns)) if hopper else "this path"
+    is_e4m3 = problem.k.dtype == E4M3
+    taken = SUPPORTS if is_e4m3 else HOPPER_SUPPORTS
+    lack = (features.missing(used, taken) or _hopper_lacks(problem, columns)) if hopper else "this path"
     if lack and wanted.path == "hopper":
         raise UnsupportedError(f"the Hopper latent kernel does not take {lack}; the portable one does")
     balances = wanted.persistent is not False and not options.num_splits
-    settings = _portable(wanted, columns, q_len * problem.group, gpu) if lack else _hopper(wanted)
+    settings = _portable(wanted, columns, q_len * problem.group, gpu) if lack else _hopper(wanted, is_e4m3)
     config = replace(settings, persistent=balances)
     for name, value in wanted.given().items():
         if value != (own := getattr(config, name) or False):
             raise UnsupportedError(f"the {config.path} latent kernel has {name}={own}, not {value}")
-    assert config.block_q and config.block_k
+    assert config.block_q and config.block_k and config.prefetch
 
     blocks = cdiv(visible_keys(problem, tokens), config.block_k) + 1
     units = batch + problem.q.shape[0] * problem.q.shape[1] // q_len
     if units * (2 * blocks + FIXED_OVERHEAD_BLOCKS.value) >= 2**31:
         raise UnsupportedError(f"{units * q_len} queries over {problem.capacity} keys are too many for one call")
     row_tiles = cdiv(q_len * problem.group, config.block_q)
-    resident = max(sms // (problem.kv_heads * row_tiles), 1)
+    resident = max(sms * (2 if is_e4m3 and not lack else 1) // (problem.kv_heads * row_tiles), 1)
     workers = resident if balances else batch * min(options.num_splits or max(resident // batch, 1), blocks)
     spec = LatentSpec(
         hopper=hopper,
@@ -108,6 +113,8 @@ def configure(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper
         pingpong=bool(config.pingpong),
         split=workers > (1 if balances else batch),
         spoils=needs_spoiling(problem),
+        stages=config.prefetch,
+        starts_late=problem.has_left_edge or "cache_leftpad" in used,
     )
     rows = q_len * problem.heads
     usual = min(cdiv(workers, batch), blocks // (2 if balances and rows > FEW_ROWS.value else 1))
@@ -123,7 +130,9 @@ def _columns(problem: Problem) -> _Columns:
     return _Columns(main_dim, head_dim - main_dim, main_dim, v_dim, not is_shared)
 
 
-def _hopper(wanted: KernelConfig) -> KernelConfig:
+def _hopper(wanted: KernelConfig, is_e4m3: bool) -> KernelConfig:
+    if is_e4m3:
+        return KernelConfig(e4m3.ROWS.value, e4m3.KEYS.value, e4m3.STAGES.value, 1, pack_gqa=True, path="hopper")
     tiles = ROWS.value, KEYS.value, STAGES.value
     return KernelConfig(*tiles, num_warpgroups=3, pingpong=wanted.pingpong is not False, pack_gqa=True, path="hopper")
 
@@ -138,9 +147,12 @@ def _hopper_lacks(problem: Problem, columns: _Columns) -> str | None:
         ),
         f"pages that are no multiple of {_LEAST_PAGE}": problem.page_size % _LEAST_PAGE,
         "a cache that is empty, or not aligned to 16 bytes": not (k.numel() and is_aligned(k) and is_aligned(v)),
-        "a window's left side": problem.has_left_edge,
-        "a softmax_scale that is not positive": options.softmax_scale <= 0,
     }
+    if k.dtype == E4M3:
+        lacks[f"in e4m3, RoPE columns other than {_ROPE_DIM}"] = columns.rope_dim % _ROPE_DIM
+    else:
+        lacks["a window's left side"] = problem.has_left_edge
+        lacks["a softmax_scale that is not positive"] = options.softmax_scale <= 0
     return next((what for what, applies in lacks.items() if applies), None)
 
 

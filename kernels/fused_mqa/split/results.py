@@ -65,7 +65,17 @@ def store(
     heads: tl.tensor, dims: tl.tensor, sizes: Sizes, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """The whole of a piece's results, from registers."""
-    out, rows = finish(out, lse, scores, results, piece, tokens, heads, sizes, spec), tokens * spec.heads + heads
+    out = finish(out, lse, scores, results, piece, tokens, heads, sizes, spec)
+    store_rows(out, results, piece, tokens, heads, dims, sizes, spec)
+
+
+@triton.jit
+def store_rows(
+    out: tl.tensor, results: Destinations, piece: Piece, tokens: tl.tensor, heads: tl.tensor, dims: tl.tensor,
+    sizes: Sizes, spec: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some columns of the rows, after `finish`."""
+    rows = tokens * spec.heads + heads
     inside = (tokens < piece.extent.queries.length)[:, None]
     if spec.v_dim != dims.shape[0]:
         inside &= (dims < spec.v_dim)[None, :]

@@ -1,7 +1,7 @@
 """Calls over a cache of wide heads: a table of them, their tensors and their expected results."""
 
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -9,6 +9,7 @@ from fused_mqa import reference
 from fused_mqa.common import devices
 
 SMS = devices.limits(torch.device("cuda" if torch.cuda.is_available() else "cpu")).sms
+E4M3 = torch.float8_e4m3fn
 _MASKS = ("causal", "window_size", "softcap", "softmax_scale", "attention_chunk")
 
 
@@ -22,6 +23,7 @@ class Case:
     form: str = "view"  # or `qv`, over views of one cache; `qv apart`, over two; `own`, where V is no part of K
     page_size: int = 64  # or 0
     dtype: torch.dtype = torch.bfloat16
+    e4m3: bool = False  # the cache, with a descale for each sequence and head
     sms: int | None = 4  # the interpreter is slow, and on a GPU few workers have many pieces each
     max_seqlen_q: int | None = None
     padding: int = 0  # packed rows after the last sequence
@@ -46,7 +48,15 @@ EVERY_PATH = {
     "no RoPE, no pages, chosen rows": Case((100, 33), widths=(512, 0), page_size=0, rows=(2, 0)),
     "never split": Case((130, 5), options={"num_splits": 1}),
 }
+IN_E4M3 = {
+    "e4m3, ragged": Case((200, 0, 1, 65, 31), e4m3=True),
+    "e4m3, packed drafts, sinks": Case((130, 3, 70, 9), tokens=(1, 3, 0, 2), heads=8, page_size=16, padding=2,
+                                       e4m3=True, sinks=True, dtype=torch.float16, options=CAUSAL),
+    "e4m3, no RoPE, no pages, a window": Case((150, 33), tokens=2, heads=4, kv_heads=2, widths=(512, 0), page_size=0,
+                                              rows=(2, 0), e4m3=True, options={"window_size": (70, 0), "softcap": 3.0}),
+}
 PORTABLE = {
+    "e4m3 with a V of its own": Case((40,), form="own", e4m3=True),
     "512 with a V of its own": Case((70, 9), heads=4, kv_heads=2, widths=(512, 0), form="own", page_size=0),
     "576 with a V of its own": Case((40,), form="own"),
     "256 and 64, odd pages": Case((70, 9), widths=(256, 64), page_size=24),
@@ -73,6 +83,11 @@ GPU = {
     "many sequences": Case(tuple(i % 150 for i in range(1500)), sms=None),
     "two KV heads, 32 RoPE columns, pages of 256": Case((700, 300), tokens=4, heads=24, kv_heads=2, widths=(512, 32),
                                                         page_size=256, options=CAUSAL),
+}
+GPU_IN_E4M3 = {
+    "e4m3, long": Case((5000, 3000), sms=1, e4m3=True),
+    "e4m3, ragged on every SM": Case(RAGGED, sms=None, e4m3=True),
+    "e4m3, 128 heads": Case((900, 3000, 20), tokens=2, heads=128, sms=None, e4m3=True, options=CAUSAL),
 }
 # fmt: on
 
@@ -109,6 +124,9 @@ class Call:
             q = q.unflatten(0, (batch, case.tokens))
         self.keywords |= {name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in given.items() if x}
         self.keywords["sinks"] = self._draw(case.heads).float() + 3 if case.sinks else None
+        if case.e4m3:
+            self.k, self.v = self.k.to(E4M3).to(case.dtype), self.v.to(E4M3).to(case.dtype)
+            self.keywords |= {f"{x}_descale": 0.5 + self._draw(batch, case.kv_heads).abs().float() for x in "kv"}
         k_cache, v_cache = self._stored()
         if case.form.startswith("qv"):  # an engine's comes from a product for each head, so heads are outermost
             self.keywords["qv"] = q[..., :v_dim].movedim(-2, 0).contiguous().movedim(0, -2)
@@ -126,6 +144,8 @@ class Call:
             order = torch.randperm(k.shape[0] * k.shape[1] // size, generator=self._generator, device=k.device)
             self.keywords["page_table"] = order.view(len(k), -1).int()
             k, v = (x.reshape(-1, size, *x.shape[2:])[order.argsort()] for x in (k, v))
+        if self.case.e4m3:
+            k, v = k.to(E4M3), v.to(E4M3)
         return k, v if self.case.form == "own" else k[..., : v.shape[3]]
 
     def expected(self):
@@ -133,8 +153,10 @@ class Call:
         masks = {name: x for name, x in self.case.options.items() if name in _MASKS}
         out = self.q.new_zeros(*self.q.shape[:2], self.v.shape[3], dtype=torch.float64)
         lse = out.new_full(out.shape[1::-1], -torch.inf)
-        for row, span, start, end in zip(self.places, self.spans, self.starts, self.starts[1:], strict=False):
-            operands = (x[None].double() for x in (self.q[start:end], self.k[row, span], self.v[row, span]))
+        for b, (row, span, (start, end)) in enumerate(zip(self.places, self.spans, pairwise(self.starts), strict=True)):
+            operands = [x[None].double() for x in (self.q[start:end], self.k[row, span], self.v[row, span])]
+            for x, name in zip(operands[1:], ("k_descale", "v_descale"), strict=True):
+                x *= self.keywords[name][b, :, None] if self.case.e4m3 else 1
             results = reference.attention(*operands, sinks=self.keywords["sinks"], return_softmax_lse=True, **masks)
             out[start:end], lse[:, start:end] = results[0][0], results[1][0]
         return out, lse

@@ -104,6 +104,16 @@ def test_what_the_hopper_kernel_lacks_goes_to_the_portable_one_and_explain_says_
             explain(*call.tensors, op="decode", config=KernelConfig(path="hopper"), **call.keywords)
 
 
+def test_new_tokens_are_rounded_into_an_e4m3_cache(on_path, device, draw, assert_rows_close):
+    q, new = draw(2, 1, 8, 576), draw(2, 5, 1, 576)
+    cache, descale = new.new_zeros(2, 64, 1, 576).to(torch.float8_e4m3fn), torch.full((2, 1), 0.25, device=device)
+    keywords = {"cache_seqlens": 0, "k_descale": descale, "v_descale": descale, "config": on_path(fp8=True)}
+    out = fused_mqa_kernel(q, cache, cache[..., :512], new, new[..., :512], **keywords)
+    stored = (new.float() * 4).to(cache.dtype).double() / 4
+    assert torch.equal(cache[:, :5].double() / 4, stored)
+    assert_rows_close(out, reference.attention(q.double(), stored, stored[..., :512]))
+
+
 def zeros(*shape, dtype=torch.float16):
     return torch.zeros((), dtype=dtype).expand(shape)
 
@@ -114,7 +124,7 @@ ROPE = {"k": K[:, :1], "v": V[:, :1], "cache_seqlens": 3, "rotary_cos": zeros(9,
 REFUSED = {
     "up to 576": (zeros(1, 1, 8, 584), zeros(1, 9, 1, 584), V, {}),
     "the limit is 512": (Q, K, K, {}),
-    "8 bits take only": (Q, E4M3_K, E4M3_K[..., :512], {}),
+    "8 bits take only": (E4M3_K, E4M3_K, E4M3_K[..., :512], {}),
     "qv needs a float16": (Q[..., :64], E4M3_K[..., :64], E4M3_K[..., :512], {"qv": QV}),
     r"qv must have shape \[1, 1, 8, 512\]": (Q[..., :64], K[..., :64], V, {"qv": Q}),
     "qv is torch.bfloat16": (Q[..., :64], K[..., :64], V, {"qv": QV.bfloat16()}),

@@ -7,12 +7,12 @@ import torch
 
 from fused_mqa import KernelConfig, fused_mqa_kernel
 from fused_mqa.common import devices
-from tests.fused_mqa.latent.cases import EVERY_PATH, PORTABLE, Call
+from tests.fused_mqa.latent.cases import EVERY_PATH, IN_E4M3, PORTABLE, Call
 from tests.offline import A100, TUNED_ON_THIS_TRITON, as_gpu, in_compiler
 
 pytestmark = pytest.mark.long
 
-CASES = EVERY_PATH | PORTABLE
+CASES = EVERY_PATH | IN_E4M3 | PORTABLE
 
 
 def attend(name, config=None, path="hopper", limits=devices.H100):
@@ -34,6 +34,16 @@ def test_the_hopper_loops_are_lean(name, pingpong):
     assert sum("FSEL" in line for line in loops[2]) <= 2
     for launched in (kernel, merge):
         assert any("ACQBULK" in line for _, line in launched.sass), "started early, it must await its predecessor"
+
+
+def test_two_programs_over_e4m3_share_an_sm_and_read_whole_vectors():
+    kernel, _ = in_compiler(attend, "e4m3, ragged")
+    (loop,) = kernel.inner_loops()
+    assert not kernel.serialised and 2 * (kernel.shared_bytes + 1024) <= devices.H100.shared_bytes
+    assert sum("HGMMA" in line for line in loop) == 36 + 32
+    assert [".128" in line for line in loop if "LDGSTS" in line].count(False) == 1  # the pages
+    assert not any(word in line for line in loop for word in ("LDG.", "LDS.U8", "LDS.U16"))
+    assert kernel.spills_in_a_loop == 0 or not TUNED_ON_THIS_TRITON
 
 
 @pytest.mark.parametrize("name", ["576 with a V of its own", "512 with a V of its own"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fused_mqa import KernelConfig, explain, fused_mqa_kernel
-from tests.fused_mqa.latent.cases import EVERY_PATH, GPU, PORTABLE, Call
+from tests.fused_mqa.latent.cases import EVERY_PATH, GPU, GPU_IN_E4M3, IN_E4M3, PORTABLE, Call
 
 
 def run(case, config, device, assert_rows_close):
@@ -18,9 +18,9 @@ def rows(*tables):
     return pytest.mark.parametrize("case", [pytest.param(x, id=name) for table in tables for name, x in table.items()])
 
 
-@rows(EVERY_PATH)
+@rows(EVERY_PATH, IN_E4M3)
 def test_latent_matches_the_reference(case, on_path, device, assert_rows_close):
-    run(case, on_path(**case.config), device, assert_rows_close)
+    run(case, on_path(fp8=case.e4m3, **case.config), device, assert_rows_close)
 
 
 @rows(PORTABLE)
@@ -29,9 +29,9 @@ def test_what_only_the_portable_kernel_takes(case, device, assert_rows_close):
 
 
 @pytest.mark.gpu
-@rows(GPU)
+@rows(GPU, GPU_IN_E4M3)
 def test_large_calls(case, on_path, device, assert_rows_close):
-    run(case, on_path(), device, assert_rows_close)
+    run(case, on_path(fp8=case.e4m3), device, assert_rows_close)
 
 
 @pytest.mark.hopper

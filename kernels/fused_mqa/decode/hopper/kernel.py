@@ -131,7 +131,7 @@ def _attend_piece(
         probs = gl.exp2(scores - top[None, :])
         totals += gl.sum(_by_thread(probs * reciprocal(v_scale + 2.0**-100)), 0)
         v = ring.values(tiles.v.index(stage), V, OPERAND)
-        blocks = ring.next_blocks(tiles, stage, cache, walk)
+        blocks = ring.next_blocks(tiles.pages.index(stage), cache, walk)
         weights.store(probs.to(gl.float16))
         fence_async_shared()
         barrier()

@@ -18,6 +18,7 @@ LEVEL_UNIT = gl.constexpr(2.0**-9)
 RUNS = gl.constexpr(16)
 _RUNS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Ring(NamedTuple):
@@ -25,7 +26,6 @@ class Ring(NamedTuple):
     v: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     pages: gl.shared_memory_descriptor
-    """Those of the tile that will replace a stage's. A plain load of them would make the loop wait for the copies."""
 
 
 @gluon.constexpr_function
@@ -54,9 +54,14 @@ def _transposed(keys: int, width: int) -> gl.DistributedLinearLayout:
 def allocate(spec: gl.constexpr) -> Ring:
     k = boxes.matrices(spec.stages, spec.block_k, DIM // spec.format.keys.parts, gl.int16)
     v = boxes.matrices(spec.stages, spec.block_k, DIM // spec.format.values.parts, gl.int16)
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    scales = gl.allocate_shared_memory(gl.int32, [k.shape[0], k.shape[1]], plain)
-    return Ring(k, v, scales, gl.allocate_shared_memory(gl.int32, [k.shape[0], 8 * RUNS], plain))
+    return Ring(
+        k, v, gl.allocate_shared_memory(gl.int32, [k.shape[0], k.shape[1]], _PLAIN), allocate_pages(spec.stages)
+    )
+
+
+@gluon.jit
+def allocate_pages(stages: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [stages, 8 * RUNS], _PLAIN)
 
 
 @gluon.jit
@@ -71,9 +76,9 @@ def look_up(cache: Cache, walk: Walk, tile: gl.tensor, spec: gl.constexpr) -> gl
 
 
 @gluon.jit
-def next_blocks(ring: Ring, stage: gl.tensor, cache: Cache, walk: Walk) -> gl.tensor:
-    """The same for the tile that replaces one which has arrived."""
-    return ring.pages.index(stage).slice(0, RUNS).load(gl.SliceLayout(1, _RUNS)) if cache.k.page_size else walk.row
+def next_blocks(pages: gl.shared_memory_descriptor, cache: Cache, walk: Walk) -> gl.tensor:
+    """The same from what `fetch_pages` brought."""
+    return pages.slice(0, RUNS).load(gl.SliceLayout(1, _RUNS)) if cache.k.page_size else walk.row
 
 
 @gluon.jit
@@ -101,18 +106,33 @@ def _slots(
 
 
 @gluon.jit
-def _fetch_words(
+def fetch_words(
     into: gl.shared_memory_descriptor, cache: Cache, tensor: View, blocks: gl.tensor, walk: Walk, tile: gl.tensor,
-    spec: gl.constexpr,
+    spec: gl.constexpr, FIRST: gl.constexpr = 0,
 ) -> None:  # fmt: skip
+    """Each key's words from `FIRST` on."""
     WIDTH: gl.constexpr = into.shape[1]
     layout: gl.constexpr = _copied(into.shape[0], WIDTH)
     offsets, present = _slots(cache, tensor, blocks, walk, tile, 64 // WIDTH, spec)
     offsets = gl.convert_layout(offsets, gl.SliceLayout(1, layout), assert_trivial=True)
     starts = tensor.data + gl.multiple_of(offsets, 128 // tensor.data.dtype.element_ty.primitive_bitwidth)[:, None]
     present = gl.convert_layout(present, gl.SliceLayout(1, layout), assert_trivial=True)
-    pointers = starts.to(gl.pointer_type(gl.int16)) + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    pointers = (
+        starts.to(gl.pointer_type(gl.int16)) + gl.arange(FIRST, FIRST + WIDTH, gl.SliceLayout(0, layout))[None, :]
+    )
     async_load(into, pointers, present[:, None], eviction_policy="evict_first")
+
+
+@gluon.jit
+def fetch_pages(
+    into: gl.shared_memory_descriptor, cache: Cache, walk: Walk, tile: gl.tensor, spec: gl.constexpr
+) -> None:
+    """Those of the tile that will replace this one. With a plain load, the loop would wait for all earlier copies."""
+    if cache.k.page_size:
+        runs = gl.arange(0, 8 * RUNS, _LANES) % RUNS  # with a copy for each lane, none has to branch
+        starts = (tile + spec.stages * walk.stride) * spec.block_k + runs * (spec.block_k // RUNS)
+        entries, exists = table_entries(cache, walk.row, starts, walk.extent.end)
+        async_load(into, entries, exists)
 
 
 @gluon.jit
@@ -120,15 +140,11 @@ def fetch(
     ring: Ring, stage: gl.tensor, cache: Cache, blocks: gl.tensor, walk: Walk, tile: gl.tensor, spec: gl.constexpr
 ) -> None:
     """Starts to copy a tile, as one group. Past the walk's end it reads nothing."""
-    _fetch_words(ring.k.index(stage), cache, cache.k, blocks, walk, tile, spec)
-    _fetch_words(ring.v.index(stage), cache, cache.v, blocks, walk, tile, spec)
+    fetch_words(ring.k.index(stage), cache, cache.k, blocks, walk, tile, spec)
+    fetch_words(ring.v.index(stage), cache, cache.v, blocks, walk, tile, spec)
     offsets, present = _slots(cache, cache.scales, blocks, walk, tile, 8, spec)
     async_load(ring.scales.index(stage), cache.scales.data + offsets, present)
-    if cache.k.page_size:
-        runs = gl.arange(0, 8 * RUNS, _LANES) % RUNS  # with a copy for each lane, none has to branch
-        starts = (tile + spec.stages * walk.stride) * spec.block_k + runs * (spec.block_k // RUNS)
-        entries, exists = table_entries(cache, walk.row, starts, walk.extent.end)
-        async_load(ring.pages.index(stage), entries, exists)
+    fetch_pages(ring.pages.index(stage), cache, walk, tile, spec)
     async_copy.commit_group()
 
 
@@ -156,7 +172,9 @@ def _unpacked(tile: gl.tensor, code: gl.constexpr, CENTRED: gl.constexpr) -> gl.
 def keys(tile: gl.shared_memory_descriptor, code: gl.constexpr, operand: gl.constexpr) -> gl.tensor:
     """[key, dim], as `words.operand` gives them."""
     codes = gl.permute(_unpacked(tile.load(operand), code, False), (0, 2, 1))
-    return gl.convert_layout(gl.reshape(codes, [tile.shape[0], DIM]), operand, assert_trivial=True)
+    return gl.convert_layout(
+        gl.reshape(codes, [tile.shape[0], tile.shape[1] * code.parts]), operand, assert_trivial=True
+    )
 
 
 @gluon.jit
@@ -181,4 +199,4 @@ def transposed_dims(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 
     With 2, e4m3's dims get the order of `keys`, the even ones first. With `DIM // 2`, they get their own back.
     """
-    return gl.reshape(gl.permute(gl.reshape(x, [DIM // WIDTH, WIDTH, x.shape[1]]), (1, 0, 2)), x.shape)
+    return gl.reshape(gl.permute(gl.reshape(x, [x.shape[0] // WIDTH, WIDTH, x.shape[1]]), (1, 0, 2)), x.shape)

@@ -24,7 +24,7 @@ from fused_mqa.split.arguments import Destinations, Sizes
 from fused_mqa.split.results import store
 from fused_mqa.split.scheduler import Piece
 
-_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 COLUMNS = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 _TOTALS = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
 
@@ -43,7 +43,7 @@ class Queries(NamedTuple):
 def fetch_rotation(hadamard: gl.tensor) -> gl.shared_memory_descriptor:
     """Starts to copy it, as one group."""
     matrix = boxes.matrices(1, DIM, DIM, hadamard.dtype.element_ty).index(0)
-    dims, columns = gl.arange(0, DIM, gl.SliceLayout(1, _ROWS)), gl.arange(0, DIM, gl.SliceLayout(0, _ROWS))
+    dims, columns = gl.arange(0, DIM, gl.SliceLayout(1, BY_ROW)), gl.arange(0, DIM, gl.SliceLayout(0, BY_ROW))
     async_load(matrix, hadamard + dims[:, None] * DIM + columns[None, :])
     async_copy.commit_group()
     return matrix
@@ -117,7 +117,7 @@ def finish(
     row_tile: RowTile, piece: Piece, spec: gl.constexpr,
 ) -> None:  # fmt: skip
     """Stores the rows whose weights, relative to `top`, give these `sums` of `ring.values` and add up to `totals`."""
-    EACH_ROW: gl.constexpr = gl.SliceLayout(1, _ROWS)
+    EACH_ROW: gl.constexpr = gl.SliceLayout(1, BY_ROW)
     total = gl.sum(gl.convert_layout(gl.permute(totals, (1, 0)), _TOTALS), 1)
     total = gl.convert_layout(total, EACH_ROW, assert_trivial=True)
     divisor = gl.where(total == 0, 1, total)
@@ -127,8 +127,8 @@ def finish(
         out = ring.transposed_dims(ring.in_order(sums), DIM // 2)
     else:
         out = ring.in_order(sums) if factors.hadamard is None else _undo_hadamard(sums, factors.hadamard)
-    out = gl.convert_layout(gl.permute(out, (1, 0)), _ROWS)
+    out = gl.convert_layout(gl.permute(out, (1, 0)), BY_ROW)
     out = words.saturated(out * (GAIN / divisor)[:, None], results.out.dtype.element_ty)
     tokens, heads = pieces.rows_of(row_tile, gl.arange(0, spec.block_q, EACH_ROW), spec)
-    dims = gl.arange(0, DIM, gl.SliceLayout(0, _ROWS))
+    dims = gl.arange(0, DIM, gl.SliceLayout(0, BY_ROW))
     store(out, lse, factors.scores, results, piece, tokens, heads, dims, sizes, spec)
