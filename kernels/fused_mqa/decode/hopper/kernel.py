@@ -102,7 +102,7 @@ def _attend_piece(
     if not spec.hadamard_q:
         x = rows.read(q, row_tile, walk.extent.queries, PRODUCT, spec)
     queries = rows.as_operand(x, cache, factors, walk, PRODUCT, spec)
-    weights = boxes.matrices(1, ROWS, KEYS, gl.float16).index(0).permute((1, 0))
+    weights = boxes.matrices(1, ROWS, KEYS, gl.float16)
     tokens, _ = pieces.rows_of(row_tile, gl.arange(0, ROWS, EACH_ROW), spec)
     row_first, row_last = visible_slots(piece.extent, tokens, sizes, spec)
 
@@ -132,10 +132,11 @@ def _attend_piece(
         totals += gl.sum(_by_thread(probs * reciprocal(v_scale + 2.0**-100)), 0)
         v = ring.values(tiles.v.index(stage), V, OPERAND)
         blocks = ring.next_blocks(tiles.pages.index(stage), cache, walk)
-        weights.store(probs.to(gl.float16))
+        weights.index(0).permute((1, 0)).store(probs.to(gl.float16))
         fence_async_shared()
         barrier()
-        sums = warpgroup_mma(v, weights, sums, is_async=True)
+        zero = stage >> 30  # with a plain 0, the descriptors of `weights` are hoisted, and take a dozen registers
+        sums = warpgroup_mma(v, weights.index(zero).permute((1, 0)), sums, is_async=True)
         ring.fetch(tiles, stage, cache, blocks, walk, tile + lead, spec)
         stage = gl.where(stage == spec.stages - 1, 0, stage + 1)
         sums = warpgroup_mma_wait(0, deps=[sums])
