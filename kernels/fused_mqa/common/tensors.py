@@ -129,6 +129,39 @@ def find_blocks(cache: Cache, row: tl.tensor, positions: tl.tensor, end: tl.tens
     return row
 
 
+@triton.constexpr_function
+def _tile_pages(page_size: int, keys: int) -> int:
+    """How many pages a tile covers; 0 if it can straddle a page's edge, or they are too many for a register each."""
+    count = 1 if page_size % keys == 0 else 0 if keys % page_size else keys // page_size
+    return count * (count <= 8)
+
+
+@triton.jit
+def look_up_tile(cache: Cache, row: tl.tensor, tile: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """The ids of a tile's pages, for `tile_blocks`. As scalars they need fewer loads and registers than one a key."""
+    SIZE: tl.constexpr = cache.k.page_size or KEYS
+    PAGES: tl.constexpr = _tile_pages(SIZE, KEYS)
+    found: tl.tuple = ()
+    if PAGES and _is_pointer(cache.k.page_table):
+        first = (tile * KEYS).to(tl.uint32) // SIZE
+        ids = cache.k.page_table + row * revealed(cache.k.stride_table) + first
+        left = end - first.to(tl.int32) * SIZE
+        for page in tl.static_range(PAGES):
+            found += (tl.load(ids + page, left > page * SIZE, other=0),)
+    else:
+        found += (find_blocks(cache, row, tile * KEYS + tl.arange(0, KEYS), end),)
+    return found
+
+
+@triton.jit
+def tile_blocks(found: tl.tuple, KEYS: tl.constexpr) -> tl.tensor:
+    """What `find_blocks` gives for the tile's keys."""
+    blocks = found[0]
+    for page in tl.static_range(1, len(found)):
+        blocks = tl.where(tl.arange(0, KEYS) // (KEYS // len(found)) == page, found[page], blocks)
+    return blocks
+
+
 @triton.jit
 def is_writable(cache: Cache, b: tl.tensor, blocks: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Those of sequence b's `live` tokens whose row and whose `blocks` are the cache's."""

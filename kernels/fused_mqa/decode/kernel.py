@@ -11,9 +11,10 @@ from fused_mqa.common.tensors import (
     Descale,
     View,
     element_pointers,
-    find_blocks,
     load_descale,
+    look_up_tile,
     row_offsets,
+    tile_blocks,
     token_offsets,
     within,
 )
@@ -89,13 +90,13 @@ def _attend_piece(
         top = tl.full([ROWS], NO_SCORE, tl.float32)
         totals = tl.zeros([ROWS, KEYS if spec.sums_late else 1], tl.float32)
         out, out_odd = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
-        ahead = find_blocks(cache, row, first_tile * spec.block_k + tl.arange(0, spec.block_k), end)
+        ahead = look_up_tile(cache, row, first_tile, end, KEYS)
         for tile in range(first_tile, end_tile, stride):
             keys = tile * KEYS + tl.arange(0, KEYS)
             # Slots outside the range may hold anything, NaN too, so they are never read.
             present = (keys >= first) & (keys < end) if spec.starts_late else keys < end
             # Looked up a tile ahead, the pages leave all of Triton's pipeline stages to K and V.
-            blocks, ahead = ahead, find_blocks(cache, row, keys + stride * spec.block_k, end)
+            blocks, ahead = tile_blocks(ahead, KEYS), look_up_tile(cache, row, tile + stride, end, KEYS)
             k = _load_tile(cache, cache.k, blocks, keys, kv_head, present, spec.head_dim, spec)
             v = _load_tile(cache, cache.v, blocks, keys, kv_head, present, spec.v_dim, spec)
 

@@ -42,6 +42,8 @@ CASES = {
     "one sequence": Case((700,), capacity=1024, heads=(32, 1), head_dim=128, dtype=BF16),
     "NaN in unused slots": Case((32, 64, 96, 48), capacity=128),
     "NaN in unused pages": Case((32, 64, 96, 48), capacity=128, page_size=16),
+    **{f"tiles of 64, pages of {size}": Case((250, 0, 65, 8), page_size=size, config={"block_k": 64},
+                                             options={"window_size": (170, 0)}) for size in (4, 8, 64, 128)},
     "ragged": Case((250, 0, 3, 129, 17), config={"block_k": 32}, options={"sm_margin": SMS - 8}),
     "more sequences than workers": Case((250, 1, 0, 40, 9, 200, 33), head_dim=8,
                                         config={"block_k": 64}, options={"sm_margin": SMS - 3}),

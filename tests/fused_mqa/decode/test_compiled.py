@@ -69,7 +69,9 @@ def growing_lengths():
 
 
 @pytest.mark.parametrize(
-    ("batch", "options"), [(1, {}), (4, {"page_size": 16}), (4, {"fp8": True})], ids=["one", "paged", "fp8"]
+    ("batch", "options"),
+    [(1, {}), (4, {"page_size": 16}), (4, {"page_size": 256}), (4, {"fp8": True})],
+    ids=["one", "paged", "long pages", "fp8"],
 )
 def test_the_hopper_loop_streams_the_cache(batch, options):
     append, attend, combine, advance = in_compiler(cache_step, batch, options)
@@ -78,7 +80,7 @@ def test_the_hopper_loop_streams_the_cache(batch, options):
     # The only narrow loads are a tile's scales and its pages.
     assert len(copies) >= 8
     assert sum(".128" not in line for line in copies) == options.get("fp8", 0)
-    assert sum("LDG." in line for line in loop) == 4 * ("page_size" in options)  # 64 keys in pages of 16
+    assert sum("LDG." in line for line in loop) == {None: 0, 16: 4, 256: 1}[options.get("page_size")]  # for 64 keys
     assert not any("LDS.U8" in line or "LDS.U16" in line for line in loop)
     for kernel in (append, attend, combine, advance):
         assert kernel.spill_bytes == 0
