@@ -39,8 +39,9 @@ _SINGLE_TOKEN_ROWS = 64
 # Without the Hopper kernel's splits, decode is the better one up to here.
 MAX_DECODE_TOKENS = 16
 _PREFILL_TILE_ROWS = 128
-# In place, each tile widens an e4m3 cache's keys again. From here on it is quicker to widen them once, into a copy.
-_WIDENED_ONCE_TOKENS = 1024
+# In place, each tile widens an e4m3 cache's keys again, which costs about a fifth more. A copy's launches cost about
+# 20 us. The two are equal for a chunk of this many tokens and 32 heads, after a prefix as long as itself.
+_WIDENED_ONCE_TOKENS = 1536
 _SHORT_KEYS, _KEYS_WORTH_SPLITTING, _STREAMED_KEYS = 512, 2048, 8192
 
 

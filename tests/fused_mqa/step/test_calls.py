@@ -26,7 +26,7 @@ MIXED = [(1, 900), (200, 900)]
         (Step(MIXED, options={"fp8": True}), {"kernel": "prefill", "copies_keys": True, "qk": "e4m3"}),
         (Step(MIXED, cache_dtype=E4M3), {"kernel": "prefill"}),
         (Step([(4, 2500)] * 30, heads=(16, 1), cache_dtype=E4M3), {"kernel": "prefill"}),
-        (Step([(1, 900), (1024, 1024)], cache_dtype=E4M3), {"kernel": "prefill", "copies_keys": True}),
+        (Step([(1, 900), (1536, 1536)], cache_dtype=E4M3), {"kernel": "prefill", "copies_keys": True}),
         (
             Step(MIXED, cache_dtype=E4M3, options={"config": KernelConfig(num_warpgroups=3)}),
             {"kernel": "prefill+decode", "copies_keys": True, "uncopied": "portable"},

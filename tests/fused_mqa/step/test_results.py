@@ -59,7 +59,7 @@ GPU_STEPS = {
     "even drafts, not packed": Step([(8, 4000), (8, 8), (8, 2222)], heads=(32, 1), dim=128, packed=False),
     "e4m3 cache": Step(LONG, **WIDE, cache_dtype=E4M3),
     **{f"e4m3, pages of {size}": Step(LONG, **WIDE, page_size=size, cache_dtype=E4M3) for size in (8, 48, 256, None)},
-    "e4m3, a copied chunk": Step([(1, 500), (1100, 3000), (70, 6000)], **WIDE, cache_dtype=E4M3),
+    "e4m3, a copied chunk": Step([(1, 500), (1600, 3000), (70, 6000)], **WIDE, cache_dtype=E4M3),
     "e4m3, drafts": Step([(4, 3000)] * 31 + [(1, 0)], heads=(16, 1), dim=128, dtype=BF16, cache_dtype=E4M3),
     "e4m3, many requests": Step([(1 + n * n % 41, 1 + n * 37 % 900) for n in range(300)], **WIDE, cache_dtype=E4M3),
     "e4m3, head_dim 64, a group of 7": Step(LONG, heads=(14, 2), cache_dtype=E4M3, sinks=True),
