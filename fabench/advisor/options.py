@@ -31,13 +31,13 @@ _FP8 = Group(
     (OURS, "fused-fp8", "vllm-fa3-fp8", "fa3-fp8", "flashinfer"),
 )
 _INTEGER = Group("integer", {}, ("fused-kv8", "fused-k8v4", "fused-kv4"))
-_LATENT = Group("16-bit", {}, (OURS, "vllm-fa3", "fa3"))
+_LATENT = [Group("16-bit", {}, (OURS, "vllm-fa3", "fa3")), Group("fp8", {"kv_dtype": "e4m3"}, (OURS,))]
 
 
 def groups_for(shapes: Collection[LayerShape], chosen: Sequence[str] = ()) -> list[Group]:
     """Without the caches that some layer cannot have. With `chosen`, only those kernels and `fused`."""
     if any(shape.latent for shape in shapes):
-        groups = [_LATENT]
+        groups = _LATENT
     elif any(shape.head_dim > _WIDEST_8_BIT_HEAD for shape in shapes):
         groups = [_16_BIT._replace(kernels=(OURS, *REFERENCES[:-1]))]
     else:
@@ -73,6 +73,8 @@ def vllm_offer(kernel: str, cache: str, cases: Sequence[Case]) -> Offer:
         return Offer(remark=f"No engine offers this {cache} cache; only `fused_mqa.KVCache` has it.")
     if kernel in ("fa3", "fa3-fp8", "fa4"):
         return Offer(remark="vLLM does not run this package, but a build of its own.")
+    if is_latent and cache == "fp8":
+        return Offer(remark="No engine offers it over a latent cache in FP8.")
     if is_latent:
         return Offer(("--attention-backend", "CUSTOM" if is_ours else "FLASH_ATTN_MLA"))
     if any((case.head_dim_v and not is_ours) or case.head_dim > _WIDEST_8_BIT_HEAD for case in cases):

@@ -111,6 +111,7 @@ def test_no_kernel_is_within_too_small_an_error(advised):
     [
         ("fused-kv4", "int4", {}, ()),
         ("vllm-fa3", "bf16", {"latent": True}, ("FLASH_ATTN_MLA",)),
+        ("fused", "fp8", {"latent": True}, ()),
         ("fused", "bf16", {"head_dim": 192, "head_dim_v": 128}, ("CUSTOM",)),
         ("flashinfer", "bf16", {"head_dim": 192, "head_dim_v": 128}, ()),
         ("fused", "bf16", {"head_dim": 512}, ()),
@@ -176,8 +177,9 @@ def test_a_trace_that_is_cut_short_says_where(advised, monkeypatch):
 def test_a_latent_model_gets_our_back_end_and_a_share_of_its_steps_without_chunks(advised):
     run = advised(DEEPSEEK)
     wide, singles = advice_sections(run)[-2], run.suite.deployment.strata[0]
-    assert set(rows(run)) == {("fused", "bf16"), ("vllm-fa3", "bf16")}
+    assert set(rows(run)) == {("fused", "bf16"), ("fused", "fp8"), ("vllm-fa3", "bf16")}
     assert rows(run)["fused", "bf16"]["bytes a token"].value == 27 * 576 * 2
+    assert rows(run)["fused", "fp8"]["bytes a token"].value == 27 * 576
     assert flags(wide) == ["--attention-backend", "CUSTOM"]
     assert Comparison(run).rest_us == matmul_us([singles], run.suite.deployment.weights, GPU.matmul_tflops)
     assert "share of the steps without chunks" in text(run)
