@@ -26,5 +26,5 @@ workloads:
     kv_heads: 8
     cases: [{head_dim: 64}, {head_dim: 256, heads: 16}]
     baseline: fa2
-    kernels: [fused]
+    kernels: [fused, fa4]
     gates: [{kernel: fused, metric: speedup, min: 1.3}, *accurate]

@@ -1,7 +1,8 @@
 # yaml-language-server: $schema=suite.schema.json
 #
 # Every peer beside our kernels. It needs the extras fa3, fa4 and flashinfer, and vLLM's files: see docs/peers.md.
-# All cases have one type, width and mask, since three of the peers compile for each.
+# All cases have one type, width and mask, since three of the peers compile for each. FlashInfer tries XQA wherever
+# every request has a single token or a draft.
 name: peers
 requires: sm90
 baseline: fa3
@@ -24,6 +25,24 @@ workloads:
     kernels: [fused, vllm-fa3, fa4, flashinfer, flex, cudnn]
     gates:
       - {kernel: fused, metric: speedup, vs: best, min: 0.95}
+  - name: drafts
+    op: decode
+    cases: [{batch: 32, q_len: 4, kv_len: 8K, page_size: 16}]
+    kernels: [fused, vllm-fa3, flashinfer]
+    gates:
+      - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
+  # Both -fp8 peers round q to e4m3. `fused` and `flashinfer` keep it in 16 bits.
+  - name: fp8-cache
+    op: decode
+    baseline: vllm-fa3-fp8
+    kv_dtype: e4m3
+    kv_layout: interleaved
+    page_size: 16
+    cases:
+      - {kv_len: 128K, kv_heads: 1}
+      - {batch: 32, kv_len: 8K}
+    kernels: [fused, flashinfer, flashinfer-fp8]
+    gates: [*accurate]
   - name: step
     op: step
     requests:

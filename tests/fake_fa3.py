@@ -108,7 +108,9 @@ def vllm_varlen_func(
     scheduler_metadata=None, num_splits=0, fa_version=2, s_aux=None, q_v=None, **keywords,
 ):  # fmt: skip
     assert fa_version == 3 and q.ndim == 3 and (cu_seqlens_k is None) != (seqused_k is None)
-    assert keywords.keys() <= {"causal", "window_size", "softcap", "softmax_scale", *_DESCALES}
+    assert keywords.keys() <= {"causal", "window_size", "softcap", "softmax_scale", "return_softmax_lse", *_DESCALES}
+    if s_aux is not None and q.shape[-1] != v.shape[-1]:
+        raise RuntimeError("We don't support S aux with hdim != hdim_v")
     keywords |= {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     keywords |= {"num_splits": num_splits, "pack_gqa": None, "sinks": s_aux}
     if cu_seqlens_k is not None:

@@ -74,6 +74,7 @@ KERNELS = {
         Kernel("flashmla-fp8", "sparse_peers:FlashMlaSparseBytes", eight_bit=True),
         Kernel("fa4", "fa4:Fa4", compiles=True, options=("deterministic",)),
         Kernel("flashinfer", "flashinfer:FlashInfer", compiles=True, options=("backend",)),
+        Kernel("flashinfer-fp8", "flashinfer:FlashInferFp8", eight_bit=True, compiles=True),
         Kernel("flex", "flex:Flex", options=("autotune",)),
         Kernel("cudnn", "sdpa:Cudnn"),
         Kernel("fa2", "sdpa:Fa2"),

@@ -49,7 +49,7 @@ class Fa4(Contender):
         return "fa4", spell(settings)
 
     def is_refusal(self, error: Exception) -> bool:
-        phrases = ("not support", "only support")
+        phrases = ("not support", "only support", "GQA backward requires")
         declines = isinstance(error, AssertionError | ValueError) and any(phrase in str(error) for phrase in phrases)
         return declines or isinstance(error, NotImplementedError)
 

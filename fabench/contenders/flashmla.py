@@ -1,17 +1,19 @@
 """DeepSeek's FlashMLA as vLLM builds it, through the operator behind `flash_mla_with_kvcache`."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 
 from fabench.contenders.base import Contender, Settings
 from fabench.contenders.vllm_fa3 import INSTALL, vllm_folders
-from fabench.inputs.layout import Inputs
+from fabench.inputs.layout import Inputs, latent_values
 from fabench.measure.replay import Call
 from fabench.refusals import Unavailable, Unsupported
-from fabench.suite import KernelSpec
+from fabench.suite import Case, KernelSpec
 
 _WIDTHS, _PAGE_SIZE = ((576, 512), (512, 512)), 64
 
@@ -35,15 +37,18 @@ class FlashMla(Contender):
         super().__init__(spec, device)
         self._decode = load_flashmla(device)
 
+    def preparation(self, case: Case) -> Literal["excluded"] | None:
+        return "excluded" if case.kv_dtype else None
+
     def prepare(self, inputs: Inputs) -> Inputs:
         case = inputs.case
         if case.op != "decode" or not case.latent or (case.head_dim, case.v_dim) not in _WIDTHS:
             raise Unsupported("FlashMLA takes only decode over a latent cache of 576 or 512 columns, with a V of 512")
         if case.page_size != _PAGE_SIZE:
             raise Unsupported(f"FlashMLA takes only pages of {_PAGE_SIZE}")
-        if case.window is not None or case.softcap or case.sinks or case.attention_chunk or case.kv_dtype:
-            raise Unsupported("FlashMLA's dense decode has no window, softcap, sinks, attention_chunk or e4m3 cache")
-        return inputs
+        if case.window is not None or case.softcap or case.sinks or case.attention_chunk:
+            raise Unsupported("FlashMLA's dense decode has no window, softcap, sinks or attention_chunk")
+        return _widened(inputs) if case.kv_dtype else inputs
 
     def bind(self, operands: Inputs, settings: Settings) -> Call:
         call = self.bind_with_lse(operands, settings)
@@ -60,3 +65,17 @@ class FlashMla(Contender):
 
     def describe(self, operands: Inputs, settings: Settings) -> tuple[str, str]:
         return "flashmla", ""
+
+
+def _widened(inputs: Inputs) -> Inputs:
+    """With the values of an e4m3 cache in q's type. Each page is scaled as its sequence's."""
+    table, descales = inputs.layout["page_table"], inputs.layout["k_descale"]
+    counts = torch.tensor([math.ceil(each.kv / _PAGE_SIZE) for each in inputs.lengths], device=table.device)
+    is_used = torch.arange(table.shape[1], device=table.device) < counts[:, None]
+    pages = table[is_used].long()
+    if len(pages.unique()) < len(pages):
+        raise Unsupported("FlashMLA reads 16 bits, and an e4m3 page that sequences share has a scale for each of them")
+    scales = descales.new_ones(len(inputs.k)).index_put_((pages,), descales.expand_as(table)[is_used])
+    k = inputs.k.to(inputs.q.dtype).mul_(scales[:, None, None, None])
+    layout = {name: x for name, x in inputs.layout.items() if not name.endswith("_descale")}
+    return replace(inputs, k=k, v=latent_values(inputs.case, k), layout=layout)

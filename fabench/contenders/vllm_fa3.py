@@ -62,6 +62,8 @@ class VllmFa3(Fa3Build):
             raise Unsupported("vLLM's FA3 has no backward pass")
         if inputs.case.attention_chunk:
             raise Unsupported("vLLM's FA3 has no attention_chunk")
+        if inputs.case.sinks and inputs.case.v_dim != inputs.case.head_dim:
+            raise Unsupported("vLLM's FA3 has sinks only where K and V have one width")
         return super().prepare(inputs)
 
     def candidates(self, case: Case) -> list[Settings]:

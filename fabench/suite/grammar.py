@@ -33,6 +33,8 @@ from fabench.suite.readers import (
     scalar,
 )
 
+_FLASHINFER_BACKENDS = ("fa2", "fa3", "cuda-cores", "persistent", "xqa", "mla-fa2", "mla-fa3")
+
 
 def _keys_of(model: type[BaseModel], *, many: bool) -> dict[str, Any]:
     """The model's fields that have a description, as keys that a file may leave out."""
@@ -92,7 +94,7 @@ class KernelKeys(Keys, title="a kernel"):
     cache_seqlens: OneOrMore[Boolean] | None = Field(
         None, description="Decode: whether FA3 gets it. Default: the faster way."
     )
-    backend: OneOrMore[Annotated[str, choice(("fa2", "fa3", "cuda-cores", "persistent"))]] | None = Field(
+    backend: OneOrMore[Annotated[str, choice(_FLASHINFER_BACKENDS)]] | None = Field(
         None, description="FlashInfer's family of kernels. Default: the fastest."
     )
     autotune: OneOrMore[Boolean] | None = Field(

@@ -1,11 +1,23 @@
-"""FA4's functions and FlashInfer's wrappers on a CPU, with their names and the order of their arguments."""
+"""FA4's functions and FlashInfer's wrappers and XQA on a CPU, with their names and the order of their arguments."""
 
 import math
+import sys
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 
+from fabench.contenders.flashinfer.backend import Library
 from fused_mqa import reference
+
+E4M3 = torch.float8_e4m3fn
+
+
+def install(monkeypatch):
+    for module in ("flash_attn.cute", "flashinfer"):
+        monkeypatch.setitem(sys.modules, module, sys.modules[__name__])
+    monkeypatch.setattr(Library, "is_hopper", True)
+    monkeypatch.setattr(Library, "workspace", torch.zeros(0, dtype=torch.uint8))
 
 
 def _attend(sequences, shape, lse, **mask):
@@ -86,3 +98,86 @@ class BatchAttention(BatchPrefillWithPagedKVCacheWrapper):
 
     def run(self, q, cache, logits_soft_cap, **keywords):
         return super().run(q, cache, return_lse=True, **keywords)
+
+
+class _BackendPlanUnsupportedError(ValueError): ...
+
+
+class BatchMLAPagedAttentionWrapper:
+    def __init__(self, float_workspace_buffer, *, backend):
+        assert backend in ("fa2", "fa3")
+
+    def plan(
+        self, *, metadata, num_heads, head_dim_ckv, head_dim_kpe, page_size, causal, sm_scale, q_data_type,
+        kv_data_type, lse_mode="none",
+    ):  # fmt: skip
+        self._rows, offsets, indices, lengths = metadata
+        assert {x.dtype for x in metadata} == {torch.int32} and sm_scale is not None
+        assert torch.equal(offsets.diff(), (lengths + page_size - 1) // page_size)
+        assert head_dim_ckv % 128 == head_dim_kpe % 64 == 0
+        assert kv_data_type == q_data_type or (q_data_type, head_dim_ckv) == (torch.bfloat16, 512)
+        if len(lengths) > 16384:
+            raise _BackendPlanUnsupportedError("FA MLA needs more work items than its native capacity")
+        self._pages = [(indices[a:b].long(), n) for (a, b), n in zip(pairwise(offsets), lengths, strict=True)]
+        self._form = num_heads, head_dim_ckv + head_dim_kpe, q_data_type, page_size, kv_data_type, lse_mode
+        self._v_dim, self._mask = head_dim_ckv, {"causal": causal, "softmax_scale": sm_scale}
+
+    def run(self, *, query, kv_cache, out, return_lse=False, ckv_scale=None, kpe_scale=None):
+        lse_mode = "base2" if return_lse else "none"
+        assert self._form == (*query.shape[1:], query.dtype, kv_cache.shape[1], kv_cache.dtype, lse_mode)
+        assert kv_cache.ndim == 3 and (ckv_scale is None) == (kpe_scale is None) == (kv_cache.dtype != E4M3)
+        v, rope = kv_cache.float().tensor_split([self._v_dim], -1)
+        cache = torch.cat([v * (ckv_scale or 1), rope * (kpe_scale or 1)], -1)
+        keys = [cache[pages].flatten(0, 1)[:n, None] for pages, n in self._pages]
+        sequences = [(q, k, k[..., : self._v_dim]) for q, k in zip(_split(query, self._rows), keys, strict=True)]
+        result, lse = _attend(sequences, query.shape, True, **self._mask)
+        return (out.copy_(result), lse.T / math.log(2)) if return_lse else out.copy_(result)
+
+
+mla = SimpleNamespace(
+    BatchMLAPagedAttentionWrapper=BatchMLAPagedAttentionWrapper,
+    MLAPlanMetadata=SimpleNamespace(
+        csr=lambda qo_indptr, kv_indptr, kv_indices, kv_len_arr: (qo_indptr, kv_indptr, kv_indices, kv_len_arr)
+    ),
+)
+
+
+def xqa(
+    q, k_cache, v_cache, page_table, seq_lens, output, workspace_buffer, semaphores, num_kv_heads, page_size,
+    sinks=None, q_scale=1.0, kv_scale=1.0, sliding_win_size=0, *, q_seq_len=1, mask=None, q_cu_seq_lens=None,
+):  # fmt: skip
+    """The kernels take bare pointers and K's strides, so these assertions stand for wrong results."""
+    heads, dim = q.shape[-2:]
+    group, batch = heads // num_kv_heads, len(q if q_cu_seq_lens is None else seq_lens)
+    assert all(x is None or x.is_contiguous() for x in (q, output, page_table, seq_lens, sinks, mask))
+    assert k_cache.stride() == v_cache.stride() and not any(stride % dim for stride in k_cache.stride()[:-1])
+    assert k_cache.shape[1:] == v_cache.shape[1:] == (page_size, num_kv_heads, dim) and page_size in (16, 32, 64, 128)
+    assert (page_table.dtype, seq_lens.dtype, seq_lens.shape) == (torch.int32, torch.uint32, (batch, 1))
+    assert type(q_scale) is type(kv_scale) is float and dim % 16 == 0 and (dim <= 256 or q_seq_len == 1)
+    assert len(semaphores) >= batch * num_kv_heads * math.ceil(q_seq_len * group / 32) and not semaphores.long().any()
+    assert (output.shape, output.dtype) == (q.shape, q.dtype) and (q_cu_seq_lens is None or q_seq_len > 1)
+    q = q.view(-1, heads, dim).float()
+    if k_cache.dtype != E4M3:
+        kv_scale = 1
+    elif dim <= 256 and (
+        q_seq_len == 1 or (sinks is None and q_cu_seq_lens is None and not sliding_win_size and q_seq_len * group > 32)
+    ):
+        q = q.clamp(-448, 448).to(E4M3).float()
+    rows = torch.arange(batch + 1) * q_seq_len if q_cu_seq_lens is None else q_cu_seq_lens
+    bits = torch.ones(len(q), 1) if q_seq_len == 1 else mask.view(torch.uint32).view(len(q), 1)
+    for b, (start, end) in enumerate(pairwise(rows.tolist())):
+        length, drafts = int(seq_lens[b]), torch.arange(end - start)
+        k, v = (
+            x.float()[page_table[b].long()].flatten(0, 1)[:length].repeat_interleave(group, 1)
+            for x in (k_cache, v_cache)
+        )
+        sees = torch.ones(len(drafts), length, dtype=torch.bool)
+        sees[:, -len(drafts) :] = bits[start:end].long() >> drafts & 1
+        if sliding_win_size:
+            sees = sees.triu(length - len(drafts) + 1 - sliding_win_size)
+        logits = torch.einsum("qhd,khd->qhk", q[start:end], k) * q_scale * kv_scale / math.sqrt(dim)
+        logits = logits.masked_fill(~sees[:, None], -torch.inf)
+        if sinks is not None:  # by the row's place in its tile of 32
+            own = sinks[:, torch.arange(len(drafts) * group) % 32 % group].unflatten(1, (-1, group))
+            logits = torch.cat([logits, own.transpose(0, 1).reshape(-1, heads, 1)], -1)
+        output.view(q.shape)[start:end] = torch.einsum("qhk,khd->qhd", logits.softmax(-1)[..., :length], v) * kv_scale

@@ -1,13 +1,12 @@
 """How the harness calls FA4, FlashInfer and FlexAttention. The first two are stand-ins, and flex is not compiled."""
 
-import sys
-
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from fabench.check.accuracy import Oracle
-from fabench.contenders import fa4, flashinfer, flex, load_contender
+from fabench.contenders import fa4, flex, load_contender
+from fabench.contenders.flashinfer.backend import Paging
 from fabench.contenders.packages import import_peer
 from fabench.refusals import Unavailable, Unsupported
 from fabench.suite import KernelSpec
@@ -20,7 +19,7 @@ CUDA = torch.device("cuda")
 CASES = LAYOUTS | EXTRAS | {"softcap": {"softcap": 1.5}, "192-128": {"head_dim": 192, "head_dim_v": 128}}
 DECLINED = {
     "fa4": {"chunked", "e4m3-step", "e4m3-vllm-step", "e4m3-decode"},
-    "flashinfer": {"chunked", "few-keys", "two-sided-window", "sinks", "step-sinks", "e4m3-step", "e4m3-decode"}
+    "flashinfer": {"chunked", "few-keys", "two-sided-window", "sinks", "e4m3-step", "e4m3-decode"}
     | {"narrow-v", "narrow-v-step", "latent"},
     "flex": {name for name, keys in CASES.items() if keys.keys() & {"page_size", "kv_dtype"}},
 }
@@ -28,10 +27,7 @@ DECLINED = {
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    for module in ("flash_attn.cute", "flashinfer"):
-        monkeypatch.setitem(sys.modules, module, fake_peers)
-    monkeypatch.setattr(flashinfer.FlashInfer, "_is_hopper", lambda self: True)
-    monkeypatch.setattr(flashinfer.FlashInfer, "_workspace", None)
+    fake_peers.install(monkeypatch)
     monkeypatch.setattr(flex, "compiled", lambda function, autotune: function)
 
 
@@ -45,7 +41,9 @@ def test_every_setting_is_right_with_its_lse_or_the_case_is_declined(name, layou
         return
     assert {result.fault for result in results(contender, inputs)} == {None}
     for settings in contender.candidates(inputs.case):
-        assert Oracle(inputs).lse_error(inputs.lse_rows(contender.bind_with_lse(inputs, settings)()[1])) < 0.02
+        if settings.get("backend") != "xqa":  # which has none
+            lse = contender.bind_with_lse(contender.prepare(inputs), settings)()[1]
+            assert Oracle(inputs).lse_error(inputs.lse_rows(lse)) < 0.02
 
 
 def test_fa4_is_deterministic_where_asked_and_only_in_backward():
@@ -56,22 +54,28 @@ def test_fa4_is_deterministic_where_asked_and_only_in_backward():
         contender.prepare(small_inputs())
 
 
+def test_fa4_declines_a_backward_pass_over_shared_heads_of_two_widths():
+    error = ValueError("SM90 GQA backward requires head_dim == head_dim_v")
+    assert load_contender(NO_SUITE, "fa4", CUDA, "backward").is_refusal(error)
+
+
 def test_flashinfer_tries_the_backends_that_fit_and_plans_once_for_all_copies():
     contender = load_contender(NO_SUITE, "flashinfer", CUDA)
     cases = {name: small_inputs(**LAYOUTS[name], head_dim=64) for name in ("causal", "paged", "step")}
     tried = {name: [each["backend"] for each in contender.candidates(inputs.case)] for name, inputs in cases.items()}
-    assert tried == {"causal": ["fa3"], "paged": ["fa2", "fa3", "cuda-cores"], "step": ["fa2", "fa3", "persistent"]}
+    assert tried == {
+        "causal": ["fa3"],
+        "paged": ["fa2", "fa3", "cuda-cores", "xqa"],
+        "step": ["fa2", "fa3", "persistent", "xqa"],
+    }
     step, settings = cases["step"], {"backend": "fa2"}
     assert contender.planned(step, settings) is contender.planned(step.clone(), settings)
 
 
 def test_a_contiguous_cache_reaches_flashinfer_and_flex_in_pieces_that_they_can_split():
-    inputs, contender = (
-        small_inputs(op="decode", seq_len=512, batch=2, head_dim=64),
-        load_contender(NO_SUITE, "flashinfer", CUDA),
-    )
-    _, offsets, *_, page_size = contender._paged(inputs, "fa2").plan.args
-    assert (offsets.tolist(), page_size) == ([0, 32, 64], 16)
+    inputs = small_inputs(op="decode", seq_len=512, batch=2, head_dim=64)
+    paging = Paging.of(inputs)
+    assert (paging.offsets.tolist(), paging.page_size) == ([0, 32, 64], 16)
     assert flex.block_mask(inputs).full_kv_num_blocks.tolist() == [[[4]]]
 
 

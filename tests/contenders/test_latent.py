@@ -11,7 +11,7 @@ from fabench.refusals import Unavailable, Unsupported
 from fused_mqa import reference
 from tests import fake_fa3
 from tests.contenders.test_peers import results
-from tests.inputs.cases import CPU, NO_SUITE, small_inputs
+from tests.inputs.cases import CPU, NO_SUITE, small_case, small_inputs
 
 LATENT = {"op": "decode", "latent": True, "head_dim": 576, "head_dim_v": 512, "kv_heads": 1, "page_size": 64}
 RAGGED = LATENT | {"seq_len": 150, "q_len": 2, "batch": 3, "ragged": True}
@@ -39,6 +39,25 @@ def schedules(monkeypatch):
 @pytest.mark.parametrize("name", ["flashmla", "vllm-fa3"])
 def test_every_setting_is_right(name, schedules):
     assert {result.fault for result in results(load_contender(NO_SUITE, name, CPU), small_inputs(**RAGGED))} == {None}
+
+
+@pytest.mark.parametrize("keys", [RAGGED, {"head_dim": 192, "head_dim_v": 128}], ids=["latent", "192-128"])
+def test_vllms_fa3_declines_sinks_where_v_is_narrower(keys, schedules):
+    with pytest.raises(Unsupported, match="sinks"):
+        results(load_contender(NO_SUITE, "vllm-fa3", CPU), small_inputs(**keys, sinks=True))
+
+
+def test_flashmla_gets_the_values_of_an_e4m3_cache_in_16_bits(schedules):
+    peer, inputs = load_contender(NO_SUITE, "flashmla", CPU), small_inputs(**RAGGED, kv_dtype="e4m3")
+    inputs.layout["k_descale"].mul_(torch.tensor([[1], [0.5], [2]]))
+    operands = peer.prepare(inputs)
+    for index in range(3):
+        torch.testing.assert_close(operands.sequence(index)[1], inputs.sequence(index)[1].half(), rtol=0, atol=0)
+    assert [result.fault for result in results(peer, inputs)] == [None]
+    assert (peer.preparation(inputs.case), peer.preparation(small_case(**RAGGED))) == ("excluded", None)
+    inputs.layout["page_table"][1, 0] = inputs.layout["page_table"][0, 0]
+    with pytest.raises(Unsupported, match="share"):
+        peer.prepare(inputs)
 
 
 def test_flashmlas_schedule_is_made_outside_the_timed_call(schedules):

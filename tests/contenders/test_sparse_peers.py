@@ -40,7 +40,7 @@ def inputs_of(keys):
 
 
 @pytest.mark.parametrize(
-    ("name", "keys"), [("flashmla", ""), ("flashmla-fp8", ""), ("flashmla-fp8", V4), ("vllm-fa3", "sinks: true")]
+    ("name", "keys"), [("flashmla", ""), ("flashmla-fp8", ""), ("flashmla-fp8", V4), ("vllm-fa3", "")]
 )
 def test_every_setting_is_right(name, keys):
     peer, inputs = load_contender(NO_SUITE, name, CPU, "sparse"), inputs_of(keys)
@@ -48,10 +48,15 @@ def test_every_setting_is_right(name, keys):
     for settings in peer.candidates(inputs.case):
         assert OutputJudge(oracle, peer.precision(inputs.case)).check(peer.bind(operands, settings)()).fault is None
     if not keys:
-        assert oracle.lse_error(inputs.lse_rows(peer.bind_with_lse(operands, {})()[1])) < 0.05
+        assert oracle.lse_error(inputs.lse_rows(peer.bind_with_lse(operands, settings)()[1])) < 0.05
 
 
 @pytest.mark.parametrize("name", ["flashmla", "vllm-fa3"])
 def test_a_peer_declines_a_second_cache_that_it_would_ignore(name):
     with pytest.raises(Unsupported, match="one contiguous cache"):
         load_contender(NO_SUITE, name, CPU, "sparse").prepare(inputs_of("extra_topk: 9"))
+
+
+def test_vllms_fa3_declines_sinks():
+    with pytest.raises(Unsupported, match="sinks"):
+        load_contender(NO_SUITE, "vllm-fa3", CPU, "sparse").prepare(inputs_of("sinks: true"))
