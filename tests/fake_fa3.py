@@ -124,7 +124,8 @@ def vllm_varlen_func(
             assert scheduler_metadata[5] == q.shape[-1]
             cache["scheduler_metadata"] = None
         q, k = torch.cat([q, q_v], -1), torch.cat([k, v], -1)
-    return flash_attn_with_kvcache(q, k, v, **cache, **keywords)
+    result = flash_attn_with_kvcache(q, k, v, **cache, **keywords)
+    return result[:2] if keywords.get("return_softmax_lse") else result
 
 
 def vllm_scheduler_metadata(*shape, **keywords):
