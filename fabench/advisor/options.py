@@ -14,6 +14,7 @@ REFERENCES = ("vllm-fa3", "fa3", "flashinfer", "fa4", OURS)
 _CODE_BITS = {name: precision.code_bits for name, precision in PRECISIONS.items() if precision.code_bits}
 _WIDEST_8_BIT_HEAD = 256
 _SCALE_BYTES = 4  # of an integer format, for each token and KV head
+_SPARSE_FP8, _SPARSE_FP8_BYTES = "fp8_ds_mla", 656  # vLLM's name for the format, and a token's bytes
 
 
 class Group(NamedTuple):
@@ -32,11 +33,14 @@ _FP8 = Group(
 )
 _INTEGER = Group("integer", {}, ("fused-kv8", "fused-k8v4", "fused-kv4"))
 _LATENT = [Group("16-bit", {}, (OURS, "vllm-fa3", "fa3")), Group("fp8", {"kv_dtype": "e4m3"}, (OURS,))]
+_SPARSE = Group("sparse", {}, (OURS, "fused-fp8", "vllm-fa3", "flashmla", "flashmla-fp8"))
 
 
-def groups_for(shapes: Collection[LayerShape], chosen: Sequence[str] = ()) -> list[Group]:
+def groups_for(shapes: Collection[LayerShape], chosen: Sequence[str] = (), is_sparse: bool = False) -> list[Group]:
     """Without the caches that some layer cannot have. With `chosen`, only those kernels and `fused`."""
-    if any(shape.latent for shape in shapes):
+    if is_sparse:
+        groups = [_SPARSE]
+    elif any(shape.latent for shape in shapes):
         groups = _LATENT
     elif any(shape.head_dim > _WIDEST_8_BIT_HEAD for shape in shapes):
         groups = [_16_BIT._replace(kernels=(OURS, *REFERENCES[:-1]))]
@@ -48,6 +52,8 @@ def groups_for(shapes: Collection[LayerShape], chosen: Sequence[str] = ()) -> li
 
 def cache_format(case: Case, kernel: str) -> str:
     """Such as `bf16`, `fp8` or `int8`."""
+    if case.topk and KERNELS[kernel].eight_bit:
+        return _SPARSE_FP8
     return str(KERNELS[kernel].cache_format) if KERNELS[kernel].only_caches else "fp8" if case.kv_dtype else case.dtype
 
 
@@ -56,7 +62,7 @@ def token_bytes(shape: LayerShape) -> dict[str, float]:
     sizes: dict[str, float] = dict.fromkeys(("fp16", "bf16"), 2 * shape.cached_values) | {"fp8": shape.cached_values}
     for name, (k_bits, v_bits) in _CODE_BITS.items():
         sizes[name] = shape.kv_heads * ((shape.head_dim * k_bits + shape.v_dim * v_bits) / 8 + _SCALE_BYTES)
-    return sizes
+    return sizes | ({_SPARSE_FP8: _SPARSE_FP8_BYTES} if shape.latent else {})
 
 
 class Offer(NamedTuple):
@@ -73,6 +79,9 @@ def vllm_offer(kernel: str, cache: str, cases: Sequence[Case]) -> Offer:
         return Offer(remark=f"No engine offers this {cache} cache; only `fused_mqa.KVCache` has it.")
     if kernel in ("fa3", "fa3-fp8", "fa4"):
         return Offer(remark="vLLM does not run this package, but a build of its own.")
+    if any(case.topk for case in cases):
+        backend = "CUSTOM" if is_ours else "FLASH_ATTN_MLA_SPARSE" if kernel == "vllm-fa3" else "FLASHMLA_SPARSE"
+        return Offer(("--attention-backend", backend, *("--kv-cache-dtype", cache) * (cache == _SPARSE_FP8)))
     if is_latent and cache == "fp8":
         return Offer(remark="No engine offers it over a latent cache in FP8.")
     if is_latent:

@@ -16,11 +16,12 @@ from fabench.advisor.options import OURS, Group, groups_for, token_bytes
 from fabench.catalogue import KERNELS
 from fabench.errors import FabenchError, SuiteError
 from fabench.serving.configs import LayerShape, find_config, model_dtype, read_fields
+from fabench.serving.configs.chosen import without_indexer
 from fabench.serving.configs.reader import cache_shapes, text_model
 from fabench.serving.configs.source import BUILT_IN
 from fabench.serving.configs.weights import count_weights
 from fabench.serving.mix import MIX, is_mix
-from fabench.serving.strata import Layers, Strata
+from fabench.serving.strata import Layers, Strata, as_dense
 from fabench.serving.trace_rows import Columns
 from fabench.serving.traces import TracedRequest
 from fabench.suite import KernelSpec, Suite, parse_suite
@@ -54,7 +55,8 @@ def plan(question: Question) -> tuple[str, Suite]:
     """The suite as YAML; and as loaded from that, with the `deployment` that turns its run into advice."""
     home, sources = Path.cwd(), Sources(Path.cwd())
     config = os.path.abspath(path) if os.path.lexists(path := os.path.expanduser(question.model)) else question.model
-    fields, layers = read_fields(find_config(config, home)), _layers(question, sources.shapes(config, True))
+    fields, (shapes, topk) = read_fields(find_config(config, home)), sources.kinds(config, True)
+    layers = _layers(question, shapes, topk)
     trace_name = os.path.abspath(os.path.expanduser(question.trace)) if question.trace else MIX
     if not question.trace and not is_mix(MIX, home):
         raise FabenchError(f"{MIX} in this folder has the name of the built-in trace; give --trace, or run elsewhere")
@@ -68,7 +70,7 @@ def plan(question: Question) -> tuple[str, Suite]:
     defaults |= {"trace": trace_name, "trace_columns": question.trace_columns and list(question.trace_columns)}
     defaults |= {"prefix_caching": question.prefix_caching, "token_budget": question.token_budget}
     defaults |= {"max_requests": max_requests, "sampling": "stratified", "steps": question.steps}
-    groups = _groups(question, layers)
+    groups = _groups(question, layers, topk)
     top = {"name": _name(config), "requires": "cuda" if _needs_gpu(sampler, question.steps, layers) else None}
     text = _yaml(top | _PACE | {"defaults": defaults}, groups)
     suite = parse_suite(text, home / "advise.yaml", sources=sources)
@@ -121,9 +123,9 @@ def _histogram(values: Iterable[int]) -> Histogram:
     return tuple((round(statistics.fmean(own), 2), len(own)) for _, own in sorted(bins.items()))
 
 
-def _layers(question: Question, shapes: Counter[LayerShape]) -> Layers:
+def _layers(question: Question, shapes: Counter[LayerShape], topk: int | None) -> Layers:
     try:
-        return tuple((shape.on_one_gpu(question.tp), count) for shape, count in shapes.items())
+        return tuple((as_dense(shape.on_one_gpu(question.tp), topk), count) for shape, count in shapes.items())
     except ValueError as error:
         raise FabenchError(f"--tp {question.tp}: {error}") from None
 
@@ -134,8 +136,8 @@ def _usual_in_flight(requests: Sequence[TracedRequest]) -> int:
     return min(_MOST_IN_FLIGHT, 2 ** (fitting.bit_length() - 1))
 
 
-def _groups(question: Question, layers: Layers) -> list[Group]:
-    groups = groups_for([shape for shape, _ in layers], question.kernels)
+def _groups(question: Question, layers: Layers, topk: int | None) -> list[Group]:
+    groups = groups_for([shape for shape, _ in layers], question.kernels, is_sparse=topk is not None)
     if absent := [name for name in question.kernels if not any(name in group.kernels for group in groups)]:
         raise FabenchError(f"--kernel {absent[0]} cannot serve the layers of {question.model}")
     return groups
@@ -167,7 +169,7 @@ def _yaml(top: dict[str, Any], groups: Sequence[Group]) -> str:
 def _cache_bytes(fields: dict[str, Any], question: Question, lengths: Sequence[int]) -> dict[str, float]:
     """A layer with a window keeps only so many tokens of a request, so this is the mean over the requests' tokens."""
     try:
-        shapes = cache_shapes(fields)
+        shapes = cache_shapes(without_indexer(fields)[0])
     except ValueError as error:
         raise SuiteError(str(error), question.model) from None
     sizes = defaultdict[str, float](float)

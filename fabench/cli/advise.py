@@ -9,7 +9,7 @@ from fabench.errors import Exit
 
 KERNELS = (
     *("fused", "fused-fp8", "fused-kv8", "fused-k8v4", "fused-kv4"),
-    *("vllm-fa3", "vllm-fa3-fp8", "fa3", "fa3-fp8", "flashinfer", "fa4"),
+    *("vllm-fa3", "vllm-fa3-fp8", "fa3", "fa3-fp8", "flashinfer", "fa4", "flashmla", "flashmla-fp8"),
 )
 
 

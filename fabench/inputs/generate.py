@@ -30,7 +30,7 @@ def make_inputs(suite: Suite, case: Case, device: torch.device) -> Inputs:
     mods = load_mods(case, suite.resolve("."))
     if case.input_file is not None:
         inputs = lay_out(case, *_load(case, suite.resolve(case.input_file), device))
-    elif case.operation.mixed:
+    elif case.operation.mixed or case.requests:
         inputs = _draw_step(case, device)
     else:
         inputs = lay_out(case, *_draw(case, _shapes(case), list(range(case.batch)), device))

@@ -117,10 +117,15 @@ def _limits(run: Run, comparison: Comparison) -> Iterator[str]:
     deployment, cases = comparison.deployment, run.suite.workloads[0].cases
     if any(case.window is not None or case.attention_chunk for case in cases):
         yield "A layer with a window keeps only so many tokens, so the bytes are a mean over these requests."
-    if comparison.is_latent:
+    if any(case.topk for case in cases):
+        yield (
+            "Each token's keys were chosen at random. The model's indexer, which chooses them, was not timed, and its "
+            "own cache is not in the bytes. Both are the same for every row."
+        )
+    elif comparison.is_latent:
         yield (
             "Chunks of prompts were timed over the latent cache. vLLM expands it for a long chunk, which "
-            "was not timed, so its GPU-seconds differ. FlashMLA and a latent cache in FP8 were not timed either."
+            "was not timed, so its GPU-seconds differ. FlashMLA was not timed either, in 16 bits or in FP8."
         )
     held = max(sum(each.kv_len * each.number for each in case.requests) for case in cases)
     if (fit := comparison.tokens_that_fit("bf16")) == 0:

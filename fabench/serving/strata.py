@@ -22,6 +22,7 @@ FEWEST_DRAWS = 6
 _CALL_US = 10
 _VALUES_PER_US = 1.5e6
 _FLOPS_PER_US = 6e8
+_GATHER_HEADS = 64  # fetching a chosen key takes as long as multiplying it with so many heads
 
 Layers = tuple[tuple[LayerShape, int], ...]  # each kind, with how many there are
 
@@ -88,6 +89,11 @@ class Strata(Sampler):
         part = ends[-1] / count
         places = (bisect_right(ends, (n + draw.random()) * part, hi=len(ends) - 1) for n in range(count))
         return [(numbers[place], part / self._costs[numbers[place]]) for place in places]
+
+
+def as_dense(shape: LayerShape, topk: int | None) -> LayerShape:
+    """A layer that takes about as long as one whose queries each choose `topk` keys, if they do."""
+    return shape._replace(window=topk - 1, heads=max(shape.heads, _GATHER_HEADS)) if topk else shape
 
 
 def _estimator(shape: LayerShape, count: int) -> Callable[[Batch], tuple[float, float]]:

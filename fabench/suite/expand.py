@@ -10,7 +10,7 @@ from fabench.catalogue import OPS
 from fabench.serving.configs import LayerShape, heads_per_gpu
 from fabench.serving.files import remark
 from fabench.serving.schedule import Step
-from fabench.serving.strata import FEWEST_DRAWS
+from fabench.serving.strata import FEWEST_DRAWS, as_dense
 from fabench.suite.case import (
     DEFAULT_OUTLIER_SHARE,
     SPARSE_KEYS,
@@ -115,11 +115,12 @@ def _choices(
             raise layers[-1].node.error(f"workload {name!r} needs `seq_len` or `kv_len`; a step may have `requests`")
         for values in itertools.product(*axes.values()):
             keys = dict(zip(axes, values, strict=True))
+            operation = OPS[keys.get("op", "prefill")]
+            for key in keys.keys() & {"requests", "trace"}:
+                if not (operation.mixed or operation.sparse):
+                    raise _source(layers, key).error(f"{key} has no effect: it needs `op: step` or `op: sparse`")
             if "config" in keys:
                 keys = _with_chosen_keys(keys, layers, sources)
-            for key in keys.keys() & {"requests", "trace"}:
-                if not OPS[keys.get("op", "prefill")].mixed:
-                    raise _source(layers, key).error(f"{key} has no effect: it needs `op: step`")
             idle = {key for key, (_, applies) in _CONDITIONAL_KEYS.items() if not applies(keys)}
             used |= _CONDITIONAL_KEYS.keys() - idle
             yield {key: keys[key] for key in keys.keys() - idle}, layers
@@ -130,15 +131,16 @@ def _choices(
 
 
 def _with_chosen_keys(keys: _Values, layers: list[CaseKeys], sources: Sources) -> _Values:
-    """A model that chooses its keys does so in prefill and in decode, so both give sparse cases."""
+    """A model that chooses its keys does so in prefill, in decode and in steps, so all give sparse cases."""
     operation = OPS[keys.get("op", "prefill")]
     if (topk := sources.kinds(keys["config"], operation.cached)[1]) is None:
         return keys
-    if operation.mixed or operation.gradients or "kv_len" not in keys:
+    if operation.gradients:
         raise _source(layers, "config").error(
-            "index_topk: this model attends to chosen keys, so its `op` is prefill, decode or sparse, with a `kv_len`"
+            "index_topk: this model attends to chosen keys, for which there is no backward pass"
         )
-    return {"q_len": operation.usual_q_len(keys["kv_len"]), "topk": topk} | keys | {"op": "sparse"}
+    queries = {"q_len": operation.usual_q_len(keys["kv_len"])} if "kv_len" in keys else {}
+    return queries | {"topk": topk} | keys | {"op": "sparse"}
 
 
 def _check_trace(keys: _Values, layers: list[CaseKeys], sources: Sources) -> None:
@@ -161,9 +163,10 @@ def _check_trace(keys: _Values, layers: list[CaseKeys], sources: Sources) -> Non
 def _draw(keys: _Values, layers: list[CaseKeys], sources: Sources) -> Draw:
     settings: _Values = TRACE_DEFAULTS | {"input_seed": 0, "layers": None} | keys
     if settings["sampling"] == "stratified":
+        cases = [(_case("", shape | {"kv_len": 1}), count) for shape, count in _shapes(keys, layers, sources)]
         settings["layers"] = tuple(
-            (LayerShape(*(shape.get(key, Case.model_fields[key].default) for key in LayerShape._fields)), count)
-            for shape, count in _shapes(keys, layers, sources)
+            (as_dense(LayerShape(*(getattr(case, key) for key in LayerShape._fields)), case.chosen_keys), count)
+            for case, count in cases
         )
     return Draw(*(settings[key] for key in Draw._fields))
 
@@ -277,7 +280,7 @@ def _checked(case: Case, layers: list[CaseKeys]) -> Case:
         raise _source(layers, "q_len").error(_too_few_keys(case.q_len, case.kv_len))
     if case.max_len and case.max_len < case.kv_len:
         raise _source(layers, "max_len").error(f"max_len is {case.max_len:,}, but a request has {case.kv_len:,} keys")
-    if case.operation.mixed and case.batch > MAX_REQUESTS:
+    if (case.operation.mixed or case.requests) and case.batch > MAX_REQUESTS:
         raise _source(layers, "batch" if not case.requests else "requests").error(
             f"a step may have at most {MAX_REQUESTS:,} requests"
         )

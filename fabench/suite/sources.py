@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fabench.serving.configs import LayerShape, find_config, model_dtype, read_config, read_fields, read_kinds
+from fabench.serving.configs import LayerShape, find_config, model_dtype, read_fields, read_kinds
 from fabench.serving.mix import find_trace
 from fabench.serving.schedule import Sampler, Schedule, Step
 from fabench.serving.strata import Layers, Strata
@@ -31,14 +31,11 @@ class Sources:
         """`home` is the folder from which the suite names its files."""
         self._home = home
         self.drawn_requests = 0  # in the steps of all the suite's cases so far
-        self.shapes, self.dtype, self.steps = cache(self._shapes), cache(self._dtype), cache(self._steps)
+        self.dtype, self.steps = cache(self._dtype), cache(self._steps)
         self.kinds, self.trace, self.sampler = cache(self._kinds), cache(self._load_trace), cache(self._make_sampler)
 
     def count_requests(self, draw: Draw) -> int:
         return self.sampler(*draw[:-2]).count_requests(draw.steps, draw.input_seed)
-
-    def _shapes(self, config: str, cached: bool) -> Counter[LayerShape]:
-        return read_config(find_config(config, self._home), cached)
 
     def _kinds(self, config: str, cached: bool) -> tuple[Counter[LayerShape], int | None]:
         return read_kinds(find_config(config, self._home), cached)

@@ -9,6 +9,7 @@ import pytest
 from fabench.advisor.comparison import Comparison
 from fabench.advisor.matmuls import matmul_us
 from fabench.advisor.options import vllm_offer
+from fabench.advisor.totals import step_weights
 from fabench.errors import Exit
 from fabench.report.advice import advice_sections
 from fabench.results import Run
@@ -112,13 +113,15 @@ def test_no_kernel_is_within_too_small_an_error(advised):
         ("fused-kv4", "int4", {}, ()),
         ("vllm-fa3", "bf16", {"latent": True}, ("FLASH_ATTN_MLA",)),
         ("fused", "fp8", {"latent": True}, ()),
+        ("vllm-fa3", "bf16", {"latent": True, "topk": 9}, ("FLASH_ATTN_MLA_SPARSE",)),
+        ("flashmla", "bf16", {"latent": True, "topk": 9}, ("FLASHMLA_SPARSE",)),
         ("fused", "bf16", {"head_dim": 192, "head_dim_v": 128}, ("CUSTOM",)),
         ("flashinfer", "bf16", {"head_dim": 192, "head_dim_v": 128}, ()),
         ("fused", "bf16", {"head_dim": 512}, ()),
     ],
 )
 def test_an_option_has_flags_only_if_vllm_can_run_it(kernel, cache, shape, wanted):
-    case = SimpleNamespace(**{"latent": False, "head_dim": 128, "head_dim_v": None} | shape)
+    case = SimpleNamespace(**{"latent": False, "topk": None, "head_dim": 128, "head_dim_v": None} | shape)
     offer = vllm_offer(kernel, cache, [case])
     assert offer.flags[1:] == wanted and (wanted or "No engine offers" in offer.remark)
 
@@ -183,6 +186,18 @@ def test_a_latent_model_gets_our_back_end_and_a_share_of_its_steps_without_chunk
     assert flags(wide) == ["--attention-backend", "CUSTOM"]
     assert Comparison(run).rest_us == matmul_us([singles], run.suite.deployment.weights, GPU.matmul_tflops)
     assert "share of the steps without chunks" in text(run)
+
+
+def test_a_model_with_chosen_keys_is_advised_on_its_own_caches(advised, monkeypatch):
+    monkeypatch.setitem(KERNELS, "fused-fp8", (1.14, 900, 8, 1, 0.03))
+    run = advised(DEEPSEEK | {"model_type": "deepseek_v32", "index_topk": 512}, tp=2)
+    assert {(case.op, case.topk, case.heads) for case in run.suite.cases} == {("sparse", 512, 8)}
+    sizes = {name: row["bytes a token"].value / 27 for name, row in rows(run).items()}
+    assert sizes == {("fused", "bf16"): 1152, ("vllm-fa3", "bf16"): 1152, ("fused-fp8", "fp8_ds_mla"): 656}
+    assert flags(advice_sections(run)[-1])[2:] == ["--attention-backend", "CUSTOM", "--kv-cache-dtype", "fp8_ds_mla"]
+    assert "indexer" in text(run) and "expands" not in text(run)
+    weights = step_weights(run.suite.deployment.strata)
+    assert [case.weight for case in run.suite.cases] == pytest.approx([27 * weights[n] for n in range(12)], rel=1e-5)
 
 
 def test_quantised_weights_leave_the_share_and_the_room_unknown(advised):

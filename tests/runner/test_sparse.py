@@ -37,6 +37,7 @@ def flat(q, k, v):
 def dense(q, k, v, cache_seqlens, page_table, causal):
     return q
 """
+STEP = "[{q_len: 40, kv_len: 300}, {kv_len: 70, count: 2}, {q_len: 2, kv_len: 5}]"
 V32 = {
     **{"model_type": "deepseek_v32", "num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128},
     **{"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
@@ -87,8 +88,9 @@ def test_the_work_counts_chosen_keys():
     assert work.input_bytes == 2 * 576 * (6 * 2 + len(slots.unique())) + 4 * 6 * 5
 
 
-def test_a_sweep_tells_right_kernels_from_wrong_ones(tmp_path):
-    keys = "op: sparse, batch: 2, q_len: 3, kv_len: 300, ragged: true, topk: 20, extra_topk: 9, sinks: true"
+@pytest.mark.parametrize("lengths", ["batch: 2, q_len: 3, kv_len: 300, ragged: true", f"requests: {STEP}"])
+def test_a_sweep_tells_right_kernels_from_wrong_ones(lengths, tmp_path):
+    keys = f"op: sparse, {lengths}, topk: 20, extra_topk: 9, sinks: true"
     kernels = dict.fromkeys(("right", "short", "one_cache", "dense"), "")
     kernels["right"] = "prepare: 'mine.py:flat'"
     records = measure(write_suite(tmp_path, KERNELS, kernels, keys, "baseline: reference"))
@@ -128,14 +130,36 @@ def test_check_finds_a_mistake_with_the_lists(feature, spoil):
         assert_right(kernel(spoil), **options)
 
 
-@pytest.mark.parametrize(("op", "q_len"), [("prefill", 4096), ("decode", 1), ("sparse", 1)])
+@pytest.mark.parametrize(("op", "q_len"), [("prefill", 4096), ("decode", 1), ("step", 1), ("sparse", 1)])
 def test_a_config_with_chosen_keys_gives_sparse_cases(op, q_len, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(V32))
     (case,) = suite_of(f"config: config.json, tp: 8, op: {op}, kv_len: 4K, overlap: 0.5", tmp_path / "s.yaml").cases
     assert (case.op, case.q_len, case.heads, case.head_dim, case.v_dim) == ("sparse", q_len, 16, 576, 512)
     assert (case.topk, case.overlap) == (1024, 0.5)
-    with pytest.raises(SuiteError, match="chosen keys, so its `op` is"):
-        suite_of("config: config.json, op: step, kv_len: 4K", tmp_path / "s.yaml")
+    with pytest.raises(SuiteError, match="chosen keys, for which there is no backward pass"):
+        suite_of("config: config.json, op: backward, kv_len: 4K", tmp_path / "s.yaml")
+
+
+def test_the_requests_of_a_step_hold_only_their_own_pages_and_choose_their_own_keys():
+    suite = suite_of(f"op: sparse, heads: 2, topk: 20, requests: {STEP}")
+    inputs = make_inputs(suite, suite.cases[0], CPU)
+    assert inputs.q.shape == (44, 2, 576) and len(inputs.k) == 5 + 2 + 2 + 1 + 1
+    for indices, pages in zip(
+        inputs.keywords["indices"].split([40, 1, 1, 2]), inputs.layout["page_table"], strict=True
+    ):
+        assert torch.isin(indices[indices >= 0] // 64, pages).all()
+    assert (inputs.keywords["indices"] >= 0).sum(1).tolist() == [20] * 42 + [4, 5]
+
+
+@pytest.mark.parametrize("sampling", ["simple", "stratified"])
+def test_a_trace_gives_sparse_steps(sampling, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(V32))
+    keys = f"config: config.json, trace: mix, steps: 6, sampling: {sampling}"
+    cases = suite_of(f"op: step, tp: 8, {keys}", tmp_path / "s.yaml").cases
+    assert {(case.op, case.heads, case.topk, case.page_size) for case in cases} == {("sparse", 16, 1024, 64)}
+    assert all(case.requests and case.weight >= 61 for case in cases)
+    with pytest.raises(SuiteError, match="trace has no effect: it needs `op: step`"):
+        suite_of(f"op: decode, {keys}", tmp_path / "s.yaml")
 
 
 @pytest.mark.long

@@ -19,13 +19,13 @@ _LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")
 def read_kinds(path: Path, cached: bool) -> tuple[Counter[LayerShape], int | None]:
     """As `read_config`, which refuses these models; and how many keys each token chooses, if it does."""
     try:
-        fields, topk = _without_indexer(read_fields(path))
+        fields, topk = without_indexer(read_fields(path))
         return layer_shapes(fields, cached or topk is not None), topk
     except ValueError as error:
         raise SuiteError(str(error), str(path)) from None
 
 
-def _without_indexer(fields: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
+def without_indexer(fields: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
     """The config as a dense model's, and the keys that each token chooses. Any other config stays, with None."""
     text, model_type = text_model(fields)
     if model_type not in _TYPES:
