@@ -90,13 +90,15 @@ def _stage_queries(buffers: Buffers, queries: Queries, spec: gl.constexpr) -> No
 
 
 @gluon.jit
-def _whose(shares: gl.tuple, block: gl.tensor, spec: gl.constexpr) -> tuple[Share, gl.tensor]:
-    """The share that a block belongs to, and its number there."""
+def _indices_of(shares: gl.tuple, block: gl.tensor, spec: gl.constexpr) -> tuple[Share, gl.tensor]:
+    """The share that a block belongs to, and the block's indices, beside its scores."""
     share = shares[0]
-    if spec.extra_page_size:  # noqa: SIM102 (the first test is compiled away)
+    if spec.extra_page_size:
         if block >= count_blocks(share):
             share, block = shares[1], block - count_blocks(share)
-    return share, block
+        # From a share that begins at the block, the loads have constant offsets, which need no registers.
+        share, block = Share(share.indices + block * KEYS, share.count - block * KEYS, share.slots), block * 0
+    return share, load_indices(share, block, gl.SliceLayout(0, _SCORES))
 
 
 @gluon.jit
@@ -107,12 +109,13 @@ def _make_weights(
     _stage_queries(buffers, queries, spec)
     reference = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, _SCORES))
     top, total = reference, gl.zeros_like(reference)
+    # The indices are loaded late where a fence would wait for them, or a second share leaves them no registers.
+    LOADS_EARLY: gl.constexpr = spec.format > 0 and spec.extra_page_size == 0
     for block in range(blocks):
         stage, zero = block & 1, block >> 30  # with a plain 0, every wgmma's descriptors are hoisted, and spill
         x = gl.zeros([ROWS, KEYS], gl.float32, _SCORES)
-        share, own = _whose(shares, block, spec)
-        if spec.format:
-            chosen = load_indices(share, own, gl.SliceLayout(0, _SCORES))
+        if LOADS_EARLY:
+            share, chosen = _indices_of(shares, block, spec)
         for group in gl.static_range(GROUPS):
             columns = pipeline.wait(buffers.latents, slot_of(block, group))
             if not spec.format:  # the loader has not waited for its copies, and so could not fence them
@@ -122,8 +125,8 @@ def _make_weights(
             )
         if spec.rope_dim:
             x = warpgroup_mma(buffers.q_rope.index(zero), buffers.ropes.index(stage).permute((1, 0)), x, is_async=True)
-        if not spec.format:  # only now, since a fence waits for the thread's loads
-            chosen = load_indices(share, own, gl.SliceLayout(0, _SCORES))
+        if not LOADS_EARLY:
+            share, chosen = _indices_of(shares, block, spec)
         exists = is_key(share, chosen)[None, :]
         x = gl.where(exists, warpgroup_mma_wait(0, deps=[x]) * scores.scale, float("-inf"))
         top = gl.maximum(top, gl.max(x, axis=1))
