@@ -32,7 +32,7 @@ _FP8 = Group(
     (OURS, "fused-fp8", "vllm-fa3-fp8", "fa3-fp8", "flashinfer"),
 )
 _INTEGER = Group("integer", {}, ("fused-kv8", "fused-k8v4", "fused-kv4"))
-_LATENT = [Group("16-bit", {}, (OURS, "vllm-fa3", "fa3")), Group("fp8", {"kv_dtype": "e4m3"}, (OURS,))]
+_LATENT = [Group("16-bit", {}, (OURS, "vllm-fa3", "fa3", "flashinfer")), Group("fp8", {"kv_dtype": "e4m3"}, (OURS,))]
 _SPARSE = Group("sparse", {}, (OURS, "fused-fp8", "vllm-fa3", "flashmla", "flashmla-fp8"))
 
 
@@ -82,8 +82,8 @@ def vllm_offer(kernel: str, cache: str, cases: Sequence[Case]) -> Offer:
     if any(case.topk for case in cases):
         backend = "CUSTOM" if is_ours else "FLASH_ATTN_MLA_SPARSE" if kernel == "vllm-fa3" else "FLASHMLA_SPARSE"
         return Offer(("--attention-backend", backend, *("--kv-cache-dtype", cache) * (cache == _SPARSE_FP8)))
-    if is_latent and cache == "fp8":
-        return Offer(remark="No engine offers it over a latent cache in FP8.")
+    if is_latent and (cache == "fp8" or kernel == "flashinfer"):
+        return Offer(remark=f"No engine offers it over a latent cache in {cache}.")
     if is_latent:
         return Offer(("--attention-backend", "CUSTOM" if is_ours else "FLASH_ATTN_MLA"))
     if any((case.head_dim_v and not is_ours) or case.head_dim > _WIDEST_8_BIT_HEAD for case in cases):

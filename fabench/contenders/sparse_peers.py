@@ -12,6 +12,7 @@ from fabench.contenders.flashmla import load_flashmla
 from fabench.contenders.sparse import InBytes
 from fabench.contenders.vllm_fa3 import VllmFa3
 from fabench.inputs.layout import Inputs, latent_values
+from fabench.inputs.work import sequence_lengths
 from fabench.measure.replay import Call
 from fabench.refusals import Unsupported
 from fabench.suite import Case, KernelSpec
@@ -117,5 +118,6 @@ class VllmFa3Sparse(VllmFa3):
 
 
 def _as_decode(case: Case) -> Case:
-    lengths = {"batch": case.batch * case.q_len, "q_len": 1, "kv_len": case.topk, "ragged": False}
+    tokens = sum(each.q for each in sequence_lengths(case))
+    lengths = {"batch": tokens, "q_len": 1, "kv_len": case.topk, "ragged": False, "requests": ()}
     return case.model_copy(update={"op": "decode", "page_size": 1, "topk": None, "causal": True, **lengths})

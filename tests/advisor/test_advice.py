@@ -113,6 +113,7 @@ def test_no_kernel_is_within_too_small_an_error(advised):
         ("fused-kv4", "int4", {}, ()),
         ("vllm-fa3", "bf16", {"latent": True}, ("FLASH_ATTN_MLA",)),
         ("fused", "fp8", {"latent": True}, ()),
+        ("flashinfer", "bf16", {"latent": True}, ()),
         ("vllm-fa3", "bf16", {"latent": True, "topk": 9}, ("FLASH_ATTN_MLA_SPARSE",)),
         ("flashmla", "bf16", {"latent": True, "topk": 9}, ("FLASHMLA_SPARSE",)),
         ("fused", "bf16", {"head_dim": 192, "head_dim_v": 128}, ("CUSTOM",)),

@@ -1,10 +1,13 @@
 """How the harness calls the peers over chosen keys. Both are stand-ins."""
 
+from itertools import product
+
 import pytest
 
 from fabench.check.accuracy import Oracle, OutputJudge
 from fabench.contenders import load_contender, sparse_peers
 from fabench.inputs.generate import make_inputs
+from fabench.inputs.work import sequence_lengths
 from fabench.refusals import Unsupported
 from fabench.suite import parse_suite
 from fused_mqa import flash_mla_interface
@@ -12,6 +15,7 @@ from fused_mqa.common import devices
 from tests import fake_fa3
 from tests.inputs.cases import CPU, NO_SUITE
 
+STEP = "requests: [{q_len: 5, kv_len: 70}, {kv_len: 30, count: 2}]"
 V4 = "head_dim: 512, extra_topk: 9, sinks: true"
 
 
@@ -35,12 +39,13 @@ def peers(monkeypatch):
 
 
 def inputs_of(keys):
-    shape = "op: sparse, batch: 2, q_len: 3, kv_len: 70, ragged: true, heads: 2, topk: 40"
+    lengths = "" if "requests" in keys else ", batch: 2, q_len: 3, kv_len: 70, ragged: true"
+    shape = f"op: sparse, heads: 2, topk: 40{lengths}"
     return make_inputs(NO_SUITE, parse_suite(f"workloads: [{{kernels: [fused], {shape}, {keys}}}]").cases[0], CPU)
 
 
 @pytest.mark.parametrize(
-    ("name", "keys"), [("flashmla", ""), ("flashmla-fp8", ""), ("flashmla-fp8", V4), ("vllm-fa3", "")]
+    ("name", "keys"), [*product(("flashmla", "flashmla-fp8", "vllm-fa3"), ("", STEP)), ("flashmla-fp8", V4)]
 )
 def test_every_setting_is_right(name, keys):
     peer, inputs = load_contender(NO_SUITE, name, CPU, "sparse"), inputs_of(keys)
@@ -55,6 +60,12 @@ def test_every_setting_is_right(name, keys):
 def test_a_peer_declines_a_second_cache_that_it_would_ignore(name):
     with pytest.raises(Unsupported, match="one contiguous cache"):
         load_contender(NO_SUITE, name, CPU, "sparse").prepare(inputs_of("extra_topk: 9"))
+
+
+def test_vllms_fa3_is_tuned_for_the_tokens_of_a_step():
+    step, tokens = inputs_of(STEP).case, inputs_of("requests: [{kv_len: 70, count: 7}]").case
+    dense = sparse_peers._as_decode(step)
+    assert sequence_lengths(dense) == [(1, 40)] * 7 and dense == sparse_peers._as_decode(tokens)
 
 
 def test_vllms_fa3_declines_sinks():
