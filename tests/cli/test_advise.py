@@ -42,7 +42,8 @@ def test_dry_run_loads_no_torch(fabench_process):
 
 
 def test_kernel_takes_every_kernel_that_can_be_advised():
-    assert set(KERNELS) == {kernel for group in groups_for([LayerShape(8, 2, 128)]) for kernel in group.kernels}
+    groups = [*groups_for([LayerShape(8, 2, 128)]), *groups_for([], is_sparse=True)]
+    assert set(KERNELS) == {kernel for group in groups for kernel in group.kernels}
 
 
 @pytest.mark.parametrize(
