@@ -172,11 +172,14 @@ class Case(Frozen):
         if not (self.operation.mixed or (self.latent and self.operation.cached)):
             return self.operation.bound
         groups = self.requests or [Requests(self.q_len, self.kv_len)]
-        pairs = sum(number * q_len * (kv_len - (q_len - 1) / 2) for q_len, kv_len, number in groups)
-        if self.operation.sparse:  # a key that no query has chosen is not read
-            pairs = max(self.kv_len, min(pairs, self.q_len * self.chosen_keys))
+        pairs = sum(number * self._pairs(q_len, kv_len) for q_len, kv_len, number in groups)
         rows = self.heads // self.kv_heads * pairs / sum(number * kv_len for _, kv_len, number in groups)
         return "compute" if rows * (2 if self.latent else 1) > _COMPUTE_BOUND_ROWS else "memory"
+
+    def _pairs(self, q_len: int, kv_len: int) -> float:
+        """Of one sequence. In a sparse case, a key that no query has chosen is not read, and so counts as one pair."""
+        pairs = q_len * (kv_len - (q_len - 1) / 2)
+        return max(kv_len, min(pairs, q_len * self.chosen_keys)) if self.operation.sparse else pairs
 
     @property
     def seq_len(self) -> int:

@@ -151,6 +151,15 @@ def test_the_requests_of_a_step_hold_only_their_own_pages_and_choose_their_own_k
     assert (inputs.keywords["indices"] >= 0).sum(1).tolist() == [20] * 42 + [4, 5]
 
 
+@pytest.mark.parametrize(
+    ("heads", "q_len", "bound"), [(16, 1, "memory"), (128, 1, "compute"), (16, 8, "memory"), (16, 512, "compute")]
+)
+def test_requests_have_the_bound_of_an_equal_batch(heads, q_len, bound):
+    one = f"q_len: {q_len}, kv_len: 16K"
+    forms = f"batch: 32, {one}", f"requests: [{{count: 32, {one}}}]"
+    assert [suite_of(f"op: sparse, heads: {heads}, {form}").cases[0].bound for form in forms] == [bound] * 2
+
+
 @pytest.mark.parametrize("sampling", ["simple", "stratified"])
 def test_a_trace_gives_sparse_steps(sampling, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(V32))
