@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fabench.errors import SuiteError
-from fabench.serving.configs import LayerShape, find_config, heads_per_gpu, layer_shapes, model_dtype, read_config
+from fabench.serving.configs import LayerShape, find_config, heads_per_gpu, layer_shapes, model_dtype, read_kinds
 from fabench.suite import parse_suite
 
 BASE = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "num_hidden_layers": 12}
@@ -106,7 +106,7 @@ def test_latent_attention_is_expanded_in_prefill_and_one_wide_head_over_a_cache(
 
 def test_a_folder_stands_for_its_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(BASE), encoding="utf-8-sig")
-    assert read_config(tmp_path) == {PLAIN: 12}
+    assert read_kinds(tmp_path, False) == ({PLAIN: 12}, None)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_folder_stands_for_its_config(tmp_path):
 def test_a_bad_config_is_an_error_that_names_the_cause(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(SuiteError, match=message):
-        read_config(tmp_path)
+        read_kinds(tmp_path, False)
 
 
 @pytest.mark.parametrize(

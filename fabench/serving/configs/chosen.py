@@ -17,7 +17,7 @@ _LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")
 
 
 def read_kinds(path: Path, cached: bool) -> tuple[Counter[LayerShape], int | None]:
-    """As `read_config`, which refuses these models; and how many keys each token chooses, if it does."""
+    """The `layer_shapes` of a file or its folder, and the keys that each token chooses, if any. Raises `SuiteError`."""
     try:
         fields, topk = without_indexer(read_fields(path))
         return layer_shapes(fields, cached or topk is not None), topk

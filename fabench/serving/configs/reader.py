@@ -1,33 +1,22 @@
 """From a config's keys to its layers' shapes, by the rules of its model type."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from fabench.errors import SuiteError
 from fabench.serving.configs.families import PROVED, UNPROVED, USUAL
 from fabench.serving.configs.fields import Fields, mapping
 from fabench.serving.configs.refusals import refuse_stray, refuse_unread, refuse_unsupported
 from fabench.serving.configs.shapes import Layer, LayerShape
-from fabench.serving.configs.source import read_fields
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
-def read_config(path: Path, cached: bool = False) -> Counter[LayerShape]:
-    """Each shape with the number of calls that have it. `path` is the file or its folder. Raises `SuiteError`.
+def layer_shapes(fields: dict[str, Any], cached: bool = False) -> Counter[LayerShape]:
+    """Each shape with the number of calls that have it. Raises ValueError.
 
     A model with latent attention has one shape over a cache, and another without.
     """
-    try:
-        return layer_shapes(read_fields(path), cached)
-    except ValueError as error:
-        raise SuiteError(str(error), str(path)) from None
-
-
-def layer_shapes(fields: dict[str, Any], cached: bool = False) -> Counter[LayerShape]:
-    """The same from the file's contents. Raises ValueError."""
     return Counter(_calls(fields, cached))
 
 
