@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fused_mqa import reference
 from fused_mqa.call.features import DTYPES
+from fused_mqa.call.storage import E4M3
 from fused_mqa.call.values import check_count, check_tensor
 from fused_mqa.common.integers import cdiv
 from fused_mqa.sparse.formats import FORMATS, plain
-from fused_mqa.sparse.formats.codes import E4M3
 
 _BYTES = torch.uint8, torch.int8, E4M3  # FlashMLA takes a format of bytes as any of these
 _SIZES = ", ".join(map(str, FORMATS))

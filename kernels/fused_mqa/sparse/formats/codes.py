@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-E4M3 = torch.float8_e4m3fn
-E4M3_MAX = 448.0
+from fused_mqa.call.storage import E4M3
+from fused_mqa.common import primitives
+
+E4M3_MAX: float = primitives.E4M3_MAX.value
 _LEAST_RANGE = 1e-4  # of a group, as in vLLM
 
 
