@@ -170,7 +170,7 @@ def fused_mqa_kernel(
     )  # fmt: skip
     rotary, descales = _rotary(rotary_cos, rotary_sin, rotary_seqlens), _descales(q_descale, k_descale, v_descale)
     lengths, host_length = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
-    cache = named(Cached, (lengths, cache_batch_idx, cache_leftpad, page_table))
+    cache = named(Cached, (lengths, cache_batch_idx, cache_leftpad, page_table, None))
     new = None if k is None and v is None else NewTokens(k, v)
     problem = Problem(q, k_cache, v_cache, options, out, rotary, descales, cache, new, host_length, sinks=sinks, qv=qv)
     if cu_seqlens_q is not None:

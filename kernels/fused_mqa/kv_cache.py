@@ -286,7 +286,7 @@ class KVCache:
                 )
         rotary = None if cos is None and sin is None else Rotary(cos, sin)
         new = None if k is None and v is None else NewTokens(k, v, counts, overflowed, room)
-        cache = Cached(lengths, sequences, leftpad, self.page_table)
+        cache = Cached(lengths, sequences, leftpad, self.page_table, overflowed if new is None else None)
         problem = Problem(q, self.k, self.v, options, out, rotary, None, cache, new)
         problem.bounds, problem.encoding, problem.format = self._bounds, self._encoding, self._codes
         problem.packing, problem.sinks = None if q is None or counts is None else Packing(seqused_q=counts), sinks
@@ -302,10 +302,7 @@ class KVCache:
         call, new, rows, lengths = plan_cache.lookup(problem), problem.new, problem.cache.cache_batch_idx, self._lengths
         self._follow_table()
         if new is None:
-            results = call(problem)
-            if lengths.bound is None:  # a replay may have lost tokens
-                pytorch.spoil(problem, results, self.overflowed if rows is None else self.overflowed[rows])
-            return results
+            return call(problem)
         bound = known = None
         if self._capturing():
             lengths.bound = None

@@ -143,7 +143,7 @@ def _with_tensors(problem: Problem) -> Problem:
     tables = [None if x is None else numbers[:batch] for x in problem.cache[:3]]
     descales = problem.descales and Descales(*(_for_batch(x, batch) for x in problem.descales))
     qv = None if problem.qv is None else new(problem.out_shape)
-    cache = Cached._make((*tables, table))
+    cache = Cached._make((*tables, table, None))
     return replace(problem, q=new(problem.q.shape), packing=Packing(numbers), cache=cache, descales=descales, qv=qv)
 
 

@@ -277,7 +277,7 @@ def _check_packing(problem: Problem) -> None:
 
 def _check_cache(problem: Problem, batch: int) -> None:
     assert problem.cache is not None
-    lengths, chosen_rows, leftpad, table = problem.cache
+    lengths, chosen_rows, leftpad, table, _ = problem.cache
     check_entries("cache_seqlens", lengths, batch)
     check_entries("cache_batch_idx", chosen_rows, batch)
     check_entries("cache_leftpad", leftpad, batch)

@@ -40,6 +40,8 @@ class Cached(NamedTuple):
     cache_batch_idx: Any = None
     cache_leftpad: Any = None
     page_table: Any = None
+    is_lost: Any = None
+    """A `KVCache`'s `overflowed`, in a call without new tokens. The queries of those sequences get NaN."""
 
 
 class NewTokens(NamedTuple):

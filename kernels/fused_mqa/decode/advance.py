@@ -1,4 +1,4 @@
-"""The kernel that ends a call with new tokens: it advances the lengths, and gives NaN where tokens were lost."""
+"""The kernel that ends a call over a cache: it advances the lengths, and gives NaN where tokens were lost."""
 
 import triton
 import triton.language as tl
@@ -30,6 +30,8 @@ def advance_kernel(
     sizes = Sizes(batch, 0, 0, capacity, cached, new, 0, 0, 0)
     before, wanted, fits = wanted_extent(lengths, sizes, tl.minimum(b, batch - 1))
     is_lost = live & ~fits
+    if lengths.is_lost is not None:
+        is_lost = tl.load(lengths.is_lost + b, live, other=False)
     if overflowed is not None:
         is_lost |= tl.load(overflowed + b, live, other=False)
         # Other threads may hold copies of the same length, and must all have read it.
@@ -39,17 +41,17 @@ def advance_kernel(
     if out is not None:
         lost = tl.min(tl.where(is_lost, b, batch))
         while lost < batch:
-            _spoil(out, lse, lost, sequences.span_of(None, lengths.used_q, q_rows, lost).length, q_rows, heads, v_dim)
+            _spoil(out, lse, sequences.span_of(lengths.cu_q, lengths.used_q, q_rows, lost), q_rows, heads, v_dim)
             lost = tl.min(tl.where(is_lost & (b > lost), b, batch))
 
 
 @triton.jit
 def _spoil(
-    out: View, lse: tl.tensor, b: tl.tensor, queries: tl.tensor, q_rows: tl.tensor, heads: tl.tensor, v_dim: tl.tensor
+    out: View, lse: tl.tensor, queries: sequences.Span, q_rows: tl.tensor, heads: tl.tensor, v_dim: tl.tensor
 ) -> None:
-    nan = tl.full([_VALUES], float("nan"), tl.float32)
-    for token in range(queries):
-        row = tl.cast(token, tl.int32)
+    b, nan = queries.entry, tl.full([_VALUES], float("nan"), tl.float32)
+    for token in range(queries.length):
+        row = queries.start + tl.cast(token, tl.int32)
         for first in range(0, heads * v_dim, _VALUES):
             head, dim = (first + tl.arange(0, _VALUES)) // v_dim, (first + tl.arange(0, _VALUES)) % v_dim
             pointers = out.data + row_offsets(out, b, row, head) + dim * out.stride_dim

@@ -32,21 +32,25 @@ def append_stages(problem: Problem, hopper: bool, arguments: CacheArguments, for
 
 def needs_spoiling(problem: Problem) -> bool:
     """Whether tokens may be lost in a call that has no lengths to advance. See `results.finish`."""
-    return problem.q is not None and problem.new is not None and problem.new.overflowed is None
+    assert problem.cache
+    may_lose = problem.cache.is_lost is not None if problem.new is None else problem.new.overflowed is None
+    return problem.q is not None and may_lose
 
 
 def advance_stages(problem: Problem, hopper: bool, arguments: CacheArguments, is_spoilt: bool = False) -> list[Stage]:
     """`is_spoilt` says that the attention kernel does what `needs_spoiling` asks."""
-    if problem.new is None or (problem.new.overflowed is None and (is_spoilt or not needs_spoiling(problem))):
+    advances = problem.new is not None and problem.new.overflowed is not None
+    if not advances and (is_spoilt or not needs_spoiling(problem)):
         return []
     launch = kernel(advance_kernel, hopper, launch_pdl=hopper)[(cdiv(problem.sequences, SEQUENCES.value),)]
     widths = (0, 0) if problem.q is None else (problem.heads, problem.v_dim)
 
     def advance(work: Work) -> None:
-        assert work.given.new
-        _, lengths, _, (batch, _, q_rows, capacity, cached, new, *_) = arguments(work)
+        given = work if work.given.new else Work(work.given, None, None)  # the stages before have changed its problem
+        _, lengths, _, (batch, _, q_rows, capacity, cached, new, *_) = arguments(given)
+        overflowed = work.given.new.overflowed if work.given.new else None
         out = None if work.out is None else view(work.out)
-        launch(lengths, work.given.new.overflowed, out, work.lse, batch, q_rows, capacity, cached, new, *widths)
+        launch(lengths, overflowed, out, work.lse, batch, q_rows, capacity, cached, new, *widths)
 
     return [Stage("advance", advance)]
 

@@ -47,7 +47,7 @@ class CacheArguments:
             return described
         problem = work.problem
         assert problem.cache
-        (cached, rows, leftpad, table), new, capacity = problem.cache, problem.new, problem.capacity
+        (cached, rows, leftpad, table, is_lost), new, capacity = problem.cache, problem.new, problem.capacity
         counts, room = (None, None) if new is None else (new.counts, new.room)
         cu_q, _, used_q, _ = problem.packing or _NO_PACKING
         if self._has_strided_tables:
@@ -64,7 +64,7 @@ class CacheArguments:
         sizes = self._batch, self._q_len, q_rows, capacity, length, self._new, self._left, self._right, self._workers
         parts = (
             _named(Cache, (k, v, scales, rows, last_row, self._alignment)),
-            _named(Lengths, (cached, counts, leftpad, room, cu_q, used_q)),
+            _named(Lengths, (cached, counts, leftpad, room, cu_q, used_q, is_lost)),
             _NO_DESCALES if problem.descales is None else tuple(map(descale, problem.descales)),
             _named(Sizes, sizes),
         )

@@ -178,7 +178,7 @@ def _tile_of_query_rows(shape: DecodeShape, config: KernelConfig, rows: int, loa
         return max(in_loop, 2 * (block_d + block_q) * block_d // codes.values.parts if codes else 0) + 4096
 
     most_keys, depth = (config.block_k, 2) if config.block_k else _best_keys(shape, block_q, block_d, load)
-    most_keys = 64 if warps < 4 or (is_tight and warps == 4) else most_keys
+    most_keys = 64 if warps < 4 else most_keys
     prefetch = config.prefetch or depth
     sizes = [config.block_k] if config.block_k else [size for size in (128, 64, 32) if size <= most_keys]
     if block_d > 256 and not config.block_k:  # more keys would not fit the registers
@@ -224,6 +224,8 @@ def _best_keys(shape: DecodeShape, block_q: int, block_d: int, load: float) -> t
     """`block_k` and `prefetch`, as `fabench tune` finds them on an H100."""
     if shape.format:
         return 64 if block_d > 128 else 128, 2
+    if shape.paged:  # its capacity says little about its lengths, and larger tiles gain nothing on long ones
+        return 64, 2
     if shape.element_size == 1:
         # Until the cache is very large, one program with three tiles in flight beats two programs with two each.
         return 64 if block_d > 128 else 128, 3 if block_q == 32 and 4 < load <= 128 else 2

@@ -80,7 +80,7 @@ def launch_key(problem: Problem, route: Route) -> Hashable:
     if problem.cache is None:
         out_layout = None if out is None else (is_aligned(out), *map(kind_of, out.stride()))
         return choices, prefill.are_aligned(problem), out_layout
-    cached, rows, leftpad, table = problem.cache
+    cached, rows, leftpad, table, _ = problem.cache
     if table is None:
         key: Any = choices, _kinds(k.stride()), _kinds(v.stride())
     else:

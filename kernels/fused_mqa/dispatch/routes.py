@@ -8,7 +8,7 @@ The host knows only bounds, so it decides which kernels to launch. Each request 
 | A long chunk, if a copy pays and has room     | `Copied`: the prefill kernel, over `staging`'s copy      |
 | Anything else                                 | `InPlace`: the prefill kernel, over the cache            |
 
-Beside chunks, the Hopper prefill kernel also takes the requests of a few rows, unless their keys are few too.
+Beside chunks, the Hopper prefill kernel also takes the requests of a few rows. So it does where those are many.
 No prefill kernel reads a `KVCache` with a format in place, so there `decode` takes whatever is not copied.
 Each kernel is right for any length, so bounds that are wrong cost only time.
 """
@@ -42,7 +42,9 @@ _PREFILL_TILE_ROWS = 128
 # In place, each tile widens an e4m3 cache's keys again, which costs about a fifth more. A copy's launches cost about
 # 20 us. The two are equal for a chunk of this many tokens and 32 heads, after a prefix as long as itself.
 _WIDENED_ONCE_TOKENS = 1536
-_SHORT_KEYS, _KEYS_WORTH_SPLITTING, _STREAMED_KEYS = 512, 2048, 8192
+_SHORT_KEYS, _KEYS_WORTH_SPLITTING = 512, 2048
+# Decode starts sooner, but waits for memory at each new request. From so many tiles on, prefill is the quicker.
+_MANY_TILES = 16
 
 
 class InPlace(NamedTuple):
@@ -74,7 +76,7 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
         return (latent.configure(problem, wanted, gpu, hopper),)
     if problem.format:
         return _over_codes(problem, wanted, gpu, hopper)
-    if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS:
+    if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS and not _cramps_decode(problem):
         return decode_alone(problem, wanted, gpu, hopper)
     if _is_plain_prefill(problem, gpu):
         return (InPlace(prefill.configure(problem, wanted, gpu, hopper)),)
@@ -87,7 +89,7 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
         try:
             return _with_prefill(problem, wanted, gpu, hopper, by_tma)
         except UnsupportedError:
-            if problem.packs_q or problem.options.fp8:
+            if (problem.packs_q and problem.max_q > MAX_DECODE_TOKENS) or problem.options.fp8:
                 raise
     return decode_alone(problem, wanted, gpu, hopper)
 
@@ -98,6 +100,11 @@ def decode_alone(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hop
 
 def in_16_bits(problem: Problem) -> Problem:
     return replace(problem, options=problem.options._replace(fp8=False)) if problem.options.fp8 else problem
+
+
+def _cramps_decode(problem: Problem) -> bool:
+    """Whether single tokens of a step have so many heads, or such wide ones, that decode falls behind the memory."""
+    return problem.packs_q and (problem.group > _MIXED_DECODE_ROWS or problem.head_dim > 128)
 
 
 def _is_readable(problem: Problem) -> bool:
@@ -146,19 +153,18 @@ def _suits_prefill(problem: Problem, gpu: Limits, hopper: bool) -> bool:
 def _outgrows_decode(problem: Problem, gpu: Limits) -> bool:
     """Whether the Hopper prefill kernel is the quicker one for requests of a few tokens, its list of work included."""
     tokens = problem.max_q
-    rows = tokens * problem.group
-    if problem.k.dtype == E4M3:  # decode widens the keys in each warp that has rows
-        if rows <= _DECODE_ROWS:
-            return False
-    elif (
-        tokens < 1
-        or (tokens == 1 and problem.head_dim > 64)
-        or (rows <= _PREFILL_TILE_ROWS and not (problem.page_size or problem.packs_q))
-    ):
-        return False
+    rows, keys = tokens * problem.group, tiling.visible_keys(problem, tokens)
     tiles = problem.sequences * problem.kv_heads * cdiv(rows, _PREFILL_TILE_ROWS)
-    keys_per_sm = tiles * tiling.visible_keys(problem, tokens) / gpu.sms
-    return keys_per_sm > (_SHORT_KEYS if rows > _DECODE_ROWS else _STREAMED_KEYS)
+    keys_per_sm = tiles * keys / gpu.sms
+    if problem.k.dtype == E4M3:  # decode widens the keys in each warp that has rows
+        return (
+            keys_per_sm > _SHORT_KEYS if rows > _DECODE_ROWS else tiles > gpu.sms and keys <= _SHORT_KEYS and tokens > 1
+        )
+    if tokens < 1 or (rows <= _PREFILL_TILE_ROWS and not (problem.page_size or problem.packs_q)):
+        return False
+    if tokens == 1 and problem.head_dim > 64:
+        return rows <= _DECODE_ROWS and tiles >= _MANY_TILES and keys_per_sm > _KEYS_WORTH_SPLITTING
+    return tiles >= _MANY_TILES or (rows > _DECODE_ROWS and keys_per_sm > _SHORT_KEYS)
 
 
 def _least_copied(problem: Problem, hopper: bool, by_tma: bool) -> int | None:
@@ -179,8 +185,8 @@ def _with_prefill(problem: Problem, wanted: KernelConfig | None, gpu: Limits, ho
             return (Copied(copied, count),)
         route = (Copied(copied, staging.most_copies(problem, least), least),)
     in_place = prefill.configure(in_16_bits(problem), wanted, gpu, by_tma, listed=True, in_place=True)
-    # The Hopper kernel reads long caches as fast as decode does, and beside the chunks instead of after them.
-    if (by_tma and tiling.visible_keys(problem, 1) > _SHORT_KEYS) or not problem.packs_q or problem.is_even:
+    # The Hopper kernel reads the cache as fast as decode does, and beside the chunks instead of after them.
+    if by_tma or not problem.packs_q or problem.is_even:
         return *route, InPlace(in_place)
     decode = tiling.configure(problem, others, gpu, hopper, max(_MIXED_DECODE_ROWS // problem.group, 1))
     return *route, InPlace(in_place), decode

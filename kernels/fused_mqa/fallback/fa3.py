@@ -84,7 +84,7 @@ def _attempt(problem: Problem, call: Callable[[Any, Problem], Any]) -> Any:
 def _attend(fa3: Any, problem: Problem) -> Results:
     options = problem.options
     if cache := problem.cache:
-        lengths, rows, leftpad, table = cache
+        lengths, rows, leftpad, table, _ = cache
         k, v, batch = problem.k, problem.v, problem.sequences
         if table is not None:
             table = reference.held_to(table, len(k))

@@ -52,6 +52,8 @@ def run(problem: Problem, attend: Shortcut = lambda _: None, differentiate: Shor
             is_lost = new.overflowed.logical_or_(is_lost)
             problem.cache.cache_seqlens.copy_(after)
         spoil(problem, results, is_lost)
+    elif problem.cache and problem.cache.is_lost is not None:
+        spoil(problem, results, problem.cache.is_lost)
     return results
 
 

@@ -12,10 +12,12 @@ from fused_mqa.common.compat import RELEASE
 
 __all__ = [
     "COPIES_OPERANDS",
+    "SHARED_SYMBOL",
     "async_load",
     "barrier",
     "descriptor_fields",
     "descriptor_of",
+    "keep_alive",
     "reinterpret",
     "tma_load",
     "tma_store",
@@ -26,6 +28,8 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+keep_alive = gl.shared_memory_descriptor._keep_alive
+SHARED_SYMBOL = "global_smem"  # the name in PTX of all that Triton allocates
 # From 3.9, each wgmma gets its own copy of an operand in registers. FP8 has P in two products at once.
 COPIES_OPERANDS = gl.constexpr(RELEASE >= (3, 9))
 

@@ -136,6 +136,13 @@ def load_acquire(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def prefetch(addresses: gl.tensor, mask: gl.tensor) -> None:
+    """Their lines, into the L2."""
+    code: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
+    gl.inline_asm_elementwise(code, "=r,l,r", [addresses, mask.to(gl.int32)], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def narrow(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """`x.to(dtype)` here and now. A plain conversion moves to its use, and holds twice the registers until then."""
     code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype.is_fp16() else "cvt.rn.bf16x2.f32 $0, $2, $1;"

@@ -61,7 +61,8 @@ def explain_sparse(q: Tensor, cache: Tensor, indices: Tensor, **keywords: Any) -
     if (path := launch.path_of(call)) == "reference":
         return Plan(path, KernelConfig())
     _, spec, splits = launch.choose(call, path)
-    return Plan(path, KernelConfig(block_q=spec.block_q, block_k=spec.block_k), (("num_splits", splits),))
+    details = ("num_splits", splits), *[("tokens_per_list", spec.block_tokens)] * (spec.block_tokens > 1)
+    return Plan(path, KernelConfig(block_q=spec.block_q, block_k=spec.block_k), details)
 
 
 def _path(config: KernelConfig | None) -> str | None:

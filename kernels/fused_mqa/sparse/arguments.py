@@ -15,7 +15,8 @@ class SparseSpec:
     """The compile-time constants. A format is its bytes a token, or 0 for plain values."""
 
     heads: int
-    block_q: int  # the heads that one program takes
+    block_q: int  # the rows that one program takes
+    block_tokens: int  # the tokens among them, which then share one list of keys
     block_k: int
     v_dim: int
     rope_dim: int
@@ -36,6 +37,7 @@ class Keys(NamedTuple):
     indices: Any
     stride_indices: Any
     lengths: Any  # or None
+    owners: Any = None  # where tokens share a list: a byte beside each index, with a bit for each that has chosen it
 
 
 class Results(NamedTuple):
@@ -47,17 +49,17 @@ class Results(NamedTuple):
 
 
 class Place(NamedTuple):
-    token: tl.tensor
+    token: tl.tensor  # or the number of a shared list
     split: tl.tensor
     first_head: tl.tensor
 
 
 @triton.jit
-def locate(splits: tl.tensor, spec: tl.constexpr) -> Place:
-    """Programs that read the same keys are neighbours, so that they meet in the L2."""
+def locate(unit: tl.tensor, splits: tl.tensor, spec: tl.constexpr) -> Place:
+    """Units of work that read the same keys are neighbours, so that they meet in the L2."""
     ACROSS: tl.constexpr = (spec.heads + spec.block_q - 1) // spec.block_q
-    unit = tl.program_id(0) // ACROSS
-    return Place((unit // splits).to(tl.int64), unit % splits, tl.program_id(0) % ACROSS * spec.block_q)
+    share = unit // ACROSS
+    return Place((share // splits).to(tl.int64), share % splits, unit % ACROSS * spec.block_q)
 
 
 @triton.jit

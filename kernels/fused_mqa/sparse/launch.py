@@ -1,38 +1,31 @@
-"""Chooses a checked call's kernel, its tiles and its splits, and launches it."""
+"""Chooses a checked call's path, and launches its kernels."""
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from fused_mqa.call.storage import contiguous
+from fused_mqa.call.storage import aligned, contiguous
 from fused_mqa.common import devices
 from fused_mqa.common.integers import cdiv, next_power_of_2
 from fused_mqa.common.launcher import Kernel, kernel
 from fused_mqa.common.scores import Scores
 from fused_mqa.config import KernelConfig, UnsupportedError
+from fused_mqa.sparse import tiling
 from fused_mqa.sparse.arguments import Keys, Results, SparseSpec
-from fused_mqa.sparse.call import MOST_SPLITS, Call
+from fused_mqa.sparse.call import Call
 from fused_mqa.sparse.formats import FORMATS
+from fused_mqa.sparse.hopper import union
 from fused_mqa.sparse.hopper.few_heads import few_heads_kernel
 from fused_mqa.sparse.hopper.many_heads import REGISTERS, ROWS, many_heads_kernel
-from fused_mqa.sparse.hopper.operands import KEYS
 from fused_mqa.sparse.portable import sparse_kernel
-from fused_mqa.sparse.results import COMBINED_DIMS, combine_kernel
+from fused_mqa.sparse.results import combine_kernel
+from fused_mqa.sparse.tiling import SparseShape, Tiling
 
-_LEAST_SHARE = 64  # keys; a shorter split costs more to combine than it saves
-_PROGRAMS_PER_SM = 2
-_FEW_HEADS = 16
-_SMALL_SHARED_BYTES = 128 << 10
-
-
-class Tiling(NamedTuple):
-    path: str
-    spec: SparseSpec
-    splits: int
+_COMBINED_VALUES = 4096  # of the partial results, in one program
 
 
 def path_of(call: Call) -> str:
@@ -58,29 +51,11 @@ def _beyond_hopper(call: Call) -> str | None:
 
 
 def choose(call: Call, path: str) -> Tiling:
-    q, (tokens, heads, dim) = call.q, call.q.shape
-    gpu, storage = devices.limits(q.device), (*_storage(call.cache)[:2], *_storage(call.extra_cache)[:2])
-    spec = _spec(path, heads, dim, call.head_dim_v, storage, gpu, devices.INTERPRETED)
-    listed = max(call.indices.shape[1], 0 if call.extra_indices is None else call.extra_indices.shape[1])
-    per_sm = 1 if spec.block_q == ROWS.value else _PROGRAMS_PER_SM
-    room = (1 if devices.INTERPRETED else gpu.sms) * per_sm // max(1, tokens * cdiv(heads, spec.block_q))
-    blocks = cdiv(listed, _LEAST_SHARE) or 1
-    splits = cdiv(blocks, cdiv(blocks, min(max(room, 1), MOST_SPLITS)))  # so that none is left without keys
-    return Tiling(path, spec, call.num_splits or splits)
-
-
-@functools.cache
-def _spec(
-    path: str, heads: int, dim: int, v_dim: int, storage: tuple[int, ...], gpu: devices.Limits, interpreted: bool
-) -> SparseSpec:
-    is_small = gpu.shared_bytes < _SMALL_SHARED_BYTES
-    would_spill = dim == v_dim and any(storage[::2])  # these formats have many scales, which take registers
-    tile = 16 if heads <= 16 or is_small or would_spill else 32, 16 if is_small else 32
-    if path == "hopper":
-        is_few = heads <= _FEW_HEADS and storage[0] == 656 and not storage[2]
-        tile = max(8, next_power_of_2(heads)) if is_few else ROWS.value, KEYS.value
-    has_fp8, hopper = (gpu.capability >= least and not interpreted for least in ((8, 9), (9, 0)))
-    return SparseSpec(heads, *tile, v_dim, dim - v_dim, *storage, has_fp8, hopper)  # type: ignore[call-arg, arg-type]
+    listed = tuple([x.shape[1] for x in (call.indices, call.extra_indices) if x is not None])
+    storage = *_storage(call.cache)[:2], *_storage(call.extra_cache)[:2]
+    tokens, heads, dim = call.q.shape
+    shape = SparseShape(tokens, heads, dim, call.head_dim_v, listed, storage)
+    return tiling.choose(shape, path, call.num_splits, devices.limits(call.q.device), devices.INTERPRETED)
 
 
 @functools.cache
@@ -93,23 +68,40 @@ def _kernel(path: str, spec: SparseSpec) -> Kernel:
     return kernel(sparse_kernel, constants, num_warps=8, num_stages=2, launch_pdl=spec.hopper)
 
 
-def launch(call: Call, tiling: Tiling, out: Tensor, statistics: Tensor | None) -> None:
+def launch(call: Call, chosen: Tiling, out: Tensor, statistics: Tensor | None) -> None:
     """`out` is contiguous."""
-    (path, spec, splits), q, (tokens, heads, v_dim) = tiling, contiguous(call.q), call.out_shape
+    (path, spec, splits), q, (tokens, heads, v_dim) = chosen, contiguous(call.q), call.out_shape
     assert q is not None
     scratch = [
         q.new_empty(tokens * heads * splits * n, dtype=torch.float32) if splits > 1 else None for n in (v_dim, 2)
     ]
     results = Results(out, *(statistics if call.statistics == x else None for x in ("lse", "flash_mla")), *scratch)
     scores = Scores(call.softmax_scale * math.log2(math.e), None, contiguous(call.sinks))
-    keys, *sizes = _keys(call.cache, call.indices, call.lengths)
-    extra, *extra_sizes = _keys(call.extra_cache, call.extra_indices, call.extra_lengths)
-    attend = _kernel(path, spec)[(tokens * splits * cdiv(heads, spec.block_q),)]
+    keys, *sizes = _merged(*_keys(call.cache, call.indices, call.lengths), spec.block_tokens)
+    extra, *extra_sizes = _merged(*_keys(call.extra_cache, call.extra_indices, call.extra_lengths), spec.block_tokens)
+    programs = cdiv(tokens, spec.block_tokens) * splits * cdiv(heads, spec.block_q)
+    if path == "hopper":
+        q = aligned(q[None])[0]
+        programs = min(programs, devices.limits(q.device).sms) if spec.block_q == ROWS.value else programs
+    attend = _kernel(path, spec)[(programs,)]
     attend(q, *q.stride()[:2], keys, extra, scores, results, tokens, splits, *sizes, *extra_sizes)
     if splits > 1:
         parts = max(8, next_power_of_2(splits))
-        combine = kernel(combine_kernel, heads, v_dim, parts, spec.hopper, num_warps=2, launch_pdl=spec.hopper)
-        combine[tokens * heads, v_dim // COMBINED_DIMS.value](scores, results, tokens, splits)
+        dims = min(v_dim, _COMBINED_VALUES // parts)
+        combine = kernel(combine_kernel, heads, v_dim, parts, dims, spec.hopper, launch_pdl=spec.hopper)
+        combine[tokens * heads, v_dim // dims](scores, results, tokens, splits)
+
+
+def _merged(keys: Keys | None, slots: int, listed: int, block_tokens: int) -> tuple[Keys | None, int, int]:
+    """The same with one list for each `block_tokens` tokens."""
+    if keys is None or block_tokens == 1:
+        return keys, slots, listed
+    tokens, width, new = len(keys.indices), union.width_for(listed), keys.indices.new_empty
+    shape = lists, most = cdiv(tokens, block_tokens), block_tokens * width
+    merged = Keys(*keys[:3], new(shape), most, new(lists), new(shape, dtype=torch.uint8))
+    merge = kernel(union.union_kernel, block_tokens, width, num_warps=union.WARPS, launch_pdl=True)
+    merge[(lists,)](keys, merged, tokens, slots, listed)
+    return merged, slots, most
 
 
 def _storage(cache: Tensor | None) -> tuple[int, int, int, int]:

@@ -28,7 +28,7 @@ def sparse_kernel(
 ) -> None:  # fmt: skip
     """A cache has so many `slots`, and each token has `listed` indices into it."""
     ROWS: tl.constexpr = spec.block_q
-    place = locate(splits, spec)
+    place = locate(tl.program_id(0), splits, spec)
     heads, dims = place.first_head + tl.arange(0, ROWS), tl.arange(0, spec.v_dim)[None, :]
     rows, exists = (q + place.token * stride_token + heads.to(tl.int64) * stride_head)[:, None], heads < spec.heads
     pdl.await_previous_kernel(spec.hopper)

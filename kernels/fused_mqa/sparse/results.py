@@ -10,7 +10,8 @@ from fused_mqa.sparse.arguments import Place, Results
 from fused_mqa.split.arguments import NO_SCORE
 from fused_mqa.split.results import normaliser
 
-COMBINED_DIMS = tl.constexpr(64)
+# Beside more combining programs than this, those of the next kernel would crowd onto the SMs that have room first.
+_FEW_PROGRAMS = tl.constexpr(512)
 
 
 @triton.jit
@@ -63,13 +64,14 @@ def _conclude(
 @triton.jit(do_not_specialize=["tokens", "splits"])
 def combine_kernel(
     scores: Scores, results: Results, tokens: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr, V_DIM: tl.constexpr,
-    PARTS: tl.constexpr, HOPPER: tl.constexpr,
+    PARTS: tl.constexpr, DIMS: tl.constexpr, HOPPER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program takes some columns of one head of one token. All of those store the same statistics."""
+    """Each program takes `DIMS` columns of one head of one token. All of those store the same statistics."""
     row, parts = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS)
-    dims, rows = tl.program_id(1) * COMBINED_DIMS + tl.arange(0, COMBINED_DIMS), row * splits + parts
+    dims, rows = tl.program_id(1) * DIMS + tl.arange(0, DIMS), row * splits + parts
     pdl.await_previous_kernel(HOPPER)
-    pdl.release_next_kernel(HOPPER)
+    if tl.num_programs(0) * tl.num_programs(1) <= _FEW_PROGRAMS:
+        pdl.release_next_kernel(HOPPER)
     tops = tl.load(results.statistics + 2 * rows, parts < splits, other=NO_SCORE)
     totals = tl.load(results.statistics + 2 * rows + 1, parts < splits, other=0.0)
     sums = tl.load(results.partials + rows[:, None] * V_DIM + dims[None, :], (parts < splits)[:, None], other=0.0)

@@ -38,7 +38,7 @@ class SplitSpec:
 class AttendSpec(SplitSpec):
     block_q: int
     split: bool  # whether a sequence's keys may be shared among workers
-    spoils: bool  # whether to give NaN to a sequence whose new tokens did not fit
+    spoils: bool  # whether to give NaN to a sequence that lacks some of its tokens
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Lengths(NamedTuple):
     room: Any
     cu_q: Any  # these two are those of `storage.Packing`
     used_q: Any
+    is_lost: Any  # bool: see `storage.Cached`
 
 
 class Sizes(NamedTuple):

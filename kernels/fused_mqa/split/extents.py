@@ -22,7 +22,7 @@ class Extent(NamedTuple):
     diagonal: tl.tensor
     """The first query's position, counted from there."""
     fits: tl.tensor
-    """Whether the cache took the sequence's new tokens."""
+    """Whether the cache took all the sequence's tokens."""
 
 
 @triton.jit
@@ -53,6 +53,8 @@ def extent_of(lengths: Lengths, sizes: Sizes, b: tl.tensor, spec: tl.constexpr) 
     """Of all the queries of sequence b."""
     cached, new, fits = wanted_extent(lengths, sizes, b)
     end = cached + tl.where(fits, new, 0)
+    if lengths.is_lost is not None:
+        fits = ~tl.load(lengths.is_lost + b)
     queries, origin = sequences.span_of(lengths.cu_q, lengths.used_q, sizes.q_rows, b), b * 0
     if lengths.leftpad is not None:
         origin = tl.minimum(tl.maximum(tl.load(lengths.leftpad + b), 0), end)

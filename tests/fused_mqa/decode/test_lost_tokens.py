@@ -65,6 +65,19 @@ def test_a_replay_that_lost_tokens_gives_nan_until_truncate(format, tokens, on_p
     assert cache.attend(*one, **options)[0].isfinite().all()
 
 
+@pytest.mark.parametrize(("format", "tokens"), [(None, 1), (None, 130), ("int8", 1), ("int8", 130)])
+def test_a_call_that_only_attends_reads_the_flags_on_the_device(format, tokens, on_path, draw, ints, device):
+    """So does a graph of it, even if that was captured before any graph that appends."""
+    cache, options = KVCache(2, 140, 1, 128, dtype=torch.float16, device=device, format=format), {"config": on_path()}
+    cache.append(*draw(2, 2, 135, 1, 128))
+    q, offsets = draw(2, tokens, 2, 128), ints([0, tokens, 2 * tokens])
+    whole = cache.attend(q, causal=True, return_softmax_lse=True, **options)
+    cache.overflowed[1] = True
+    assert_only_spoilt(cache.attend(q, causal=True, return_softmax_lse=True, **options), whole, 1)
+    packed = cache.attend(q.flatten(0, 1), causal=True, cu_seqlens_q=offsets, max_seqlen_q=tokens, **options)
+    assert packed[:tokens].isfinite().all() and packed[tokens:].isnan().all()
+
+
 def test_queries_past_a_count_stay_zero(on_path, draw, device, monkeypatch):
     cache, q = KVCache(1, 4, 1, 64, dtype=torch.float16, device=device, page_size=4, pages=1), draw(1, 3, 1, 64)
     monkeypatch.setattr(cache, "_capturing", lambda: True)  # so it has no page, and no key at all

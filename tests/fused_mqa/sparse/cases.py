@@ -51,6 +51,13 @@ ON_A_GPU = {
     "584 twice, 64 heads": Case(584, 64, 150, 128, 512, page_size=64, extra=584, splits=0, sinks=True),
     "288 and 528, 16 heads": Case(288, 16, 4, 1000, 512, extra=528, splits=4, lengths=True),
     "656, 64 heads, large keys": Case(heads=64, tokens=140, listed=500, splits=0, size=1e6),
+    "bfloat16, 8 heads, shared lists": Case(
+        torch.bfloat16, tokens=1043, listed=600, splits=0, lengths=True, sinks=True
+    ),
+    "float16, 20 heads, shared lists": Case(
+        torch.float16, 20, 777, 1100, 512, dtype=torch.float16, padded=True, splits=0
+    ),
+    "584 twice, 12 heads, shared lists": Case(584, 12, 1050, 900, 512, extra=584, splits=0, lengths=True),
 }
 
 

@@ -65,7 +65,7 @@ def test_few_tokens_are_split_and_many_are_not(monkeypatch):
         q, indices = torch.empty(tokens, 8, 576, dtype=torch.bfloat16), torch.empty(tokens, 2048, dtype=torch.int32)
         return dict(explain_sparse(q, new_sparse_cache(1, 64, 656), indices).details)["num_splits"]
 
-    assert [splits(tokens) for tokens in (1, 32, 128, 300)] == [32, 8, 2, 1]
+    assert [splits(tokens) for tokens in (1, 32, 128, 4096)] == [32, 4, 1, 1]
 
 
 def test_it_compiles_whole_and_refuses_a_gradient(device, assert_rows_close):

@@ -1,10 +1,14 @@
 import pytest
 import torch
 
-from fused_mqa import new_sparse_cache, sparse_attention, write_sparse_cache
+from fused_mqa import explain_sparse, new_sparse_cache, sparse_attention, write_sparse_cache
 from tests.fused_mqa.sparse.cases import CASES, ON_A_GPU, Call, Case, filled
 
 ROWS = [*CASES, *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_A_GPU)]
+
+
+def shares_lists(keywords):
+    return dict(explain_sparse(**keywords).details).get("tokens_per_list", 1) > 1
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -12,6 +16,8 @@ def test_matches_dense_attention_over_the_chosen_keys(name, config_for, device, 
     call = Call((CASES | ON_A_GPU)[name], device)
     config = config_for(call.keywords)
     out, lse = sparse_attention(**call.keywords, num_splits=call.case.splits, return_softmax_lse=True, config=config)
+    if "shared" in name and config.path == "hopper":
+        assert shares_lists(call.keywords)
     expected, expected_lse = call.expected()
     assert_rows_close(out, expected)
     torch.testing.assert_close(lse.double(), expected_lse, atol=2e-3, rtol=0)
@@ -43,6 +49,38 @@ def test_a_chosen_nan_shows_in_its_token_alone(format, config_for, device, draw,
     keywords = {"q": q, "cache": filled(format, keys, 2), "indices": ints([[0, 0], [0, 1]])}
     out = sparse_attention(**keywords, num_splits=1, config=config_for(keywords))
     assert out[0].isfinite().all() and out[1].isnan().all()
+
+
+@pytest.mark.parametrize(("format", "heads"), [(656, 8), (656, 64), (584, 8), (528, 8)])
+@pytest.mark.parametrize(("column", "code"), [(3, 0x7F), (446, 0xFF)])
+def test_a_nan_code_under_a_finite_scale_shows(format, heads, column, code, config_for, draw, ints):
+    """As a writer leaves it whose scale passes over a NaN."""
+    cache = filled(format, draw(2, 576 if format == 656 else 512), 1)
+    cache[0, 0, 0, column] = code
+    q = draw(2, heads, 576 if format == 656 else 512, dtype=torch.bfloat16)
+    keywords = {"q": q, "cache": cache, "indices": ints([[1, -1], [0, 1]])}
+    out = sparse_attention(**keywords, num_splits=1, config=config_for(keywords))
+    assert out[0].isfinite().all() and out[1].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("format", "value"), [(torch.bfloat16, torch.nan), (torch.bfloat16, -torch.inf), (584, torch.nan)], ids=str
+)
+def test_tokens_that_share_a_list_keep_their_own_keys(format, value, device, draw, assert_rows_close):
+    """Slots 2**15 apart meet in the table of hashes. One token repeats an index, and one has chosen a bad key."""
+    keys, q = draw(3 << 15, 512), draw(1056, 8, 512, dtype=torch.bfloat16)
+    keys[5000, 300] = value
+    places = torch.arange(1056, device=device)[:, None] * 7 + torch.arange(1024, device=device)
+    indices = (places % 700 + (places % 3 << 15)).int()
+    indices[3, :500], indices[18, 77] = indices[2, 0], 5000
+    keywords = {"q": q, "cache": filled(format, keys, 64), "indices": indices}
+    assert shares_lists(keywords)
+    out, alone = sparse_attention(**keywords), sparse_attention(**keywords, num_splits=1)
+    others = torch.arange(1056, device=device) != 18
+    assert out[18].isnan().all() and torch.equal(out[others], sparse_attention(**keywords)[others])
+    assert_rows_close(out[others], alone[others].double())
 
 
 @pytest.mark.gpu

@@ -36,7 +36,7 @@ class SparseImpl(LatentLayer, sparse_mla_attention.SparseMLACommonImpl):
         return sparse_attention(q, cache.unsqueeze(2), slots, lengths=lengths, **options)
 
     def _scratch_bytes(self) -> int:
-        return super()._scratch_bytes() + self.topk_indices_buffer.nbytes  # the slots
+        return super()._scratch_bytes() + self.topk_indices_buffer.nbytes * 9 // 4  # the slots, and merged lists
 
     def _warm_over_cache(self, cache: Tensor, table_width: int) -> None:
         most = min(self.config.scheduler_config.max_num_batched_tokens, len(self.topk_indices_buffer))

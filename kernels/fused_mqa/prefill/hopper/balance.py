@@ -10,8 +10,8 @@ import triton.language as tl
 
 # To change tiles, to store a partial result, to launch the merge, and for each part that it adds up.
 _TILE_COST, _PARTIAL_COST, _MERGE_COST, _PART_COST = map(tl.constexpr, (1.0, 1.0, 1.5, 0.08))
-# The memory delivers blocks for this share of the SMs to work at full speed.
-_MEMORY_SHARE = tl.constexpr(0.5)
+# The memory delivers blocks for this share of the SMs to work at full speed. Over e4m3, the widener is slower.
+_MEMORY_SHARE, _WIDENED_SHARE = tl.constexpr(0.5), tl.constexpr(0.9)
 # How fast a request of one tile reads while the memory keeps up.
 _STREAM_SPEED = tl.constexpr(0.9)
 # Beside chunks, no such tile should last for more than this share of the step.
@@ -40,17 +40,18 @@ class Choice(NamedTuple):
 
 
 @triton.jit
-def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor) -> Choice:
+def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, WIDENS: tl.constexpr) -> Choice:
     """There is `room` for so many rows of partial results."""
     has_both = (tl.max(load.slots) > 1) & (tl.max((load.slots == 1).to(tl.int32)) > 0)
-    streams, bandwidth = has_both & (load.slots == 1), sms * _MEMORY_SHARE
+    streams, bandwidth = has_both & (load.slots == 1), sms * (_WIDENED_SHARE if WIDENS else _MEMORY_SHARE)
     tiles, most = tl.where(streams, 0, load.tiles).to(tl.float32), tl.where(streams, 1.0, load.most)
     streamed, chunked = tl.sum(tl.where(streams, load.tiles * load.most, 0)), tl.sum(tiles * most)
     least_time = tl.maximum(streamed / bandwidth, (streamed + chunked) / sms)
 
     # Eight ways cut the longest tile into 1 to 8 parts. The others aim at one round of tiles, or two, with some slack.
     longest, way = tl.max(most), tl.arange(0, 16)
-    even = chunked / sms * (1 + 0.07 * (way % 4) * (way % 4)) / (1 + way // 12)
+    share = tl.maximum(chunked / sms, tl.sqrt(_PART_COST * longest))  # shorter parts cost the merge more than they save
+    even = share * (1 + 0.07 * (way % 4) * (way % 4)) / (1 + way // 12)
     span = tl.ceil(tl.maximum(tl.where(way < 8, longest / (way + 1), even), longest / most_splits) - 0.01)
     splits = _splits(most[None, :], span[:, None])
     each = load.mean[None, :] / splits + tl.where(splits > 1, _TILE_COST + _PARTIAL_COST, _TILE_COST)
@@ -66,6 +67,13 @@ def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor) 
     stream_span, front = tl.maximum(least_time * _TAIL_SHARE, _LEAST_SPAN), sms
     if has_both:
         stream_span = tl.maximum(stream_span, tl.max(load.most) / most_splits)
+        # Longer tiles are better than a second round of a few.
+        spans = stream_span + least_time * way / 16
+        counts = tl.sum(
+            tl.where(streams[None, :], load.tiles[None, :] * _splits(load.most[None, :], spans[:, None]), 0), 1
+        )
+        fits = counts + _picked(tl.sum(tiles[None, :] * splits, 1), is_best) <= sms
+        stream_span += least_time * (tl.min(tl.where(fits, way, 16)) % 16) / 16
         added = tl.sum(tl.where(streams & (load.most > stream_span), load.rows * _splits(load.most, stream_span), 0))
         stream_span = tl.where(added + _picked(partials, is_best) <= room, tl.ceil(stream_span), 1e30)
         blocks = tl.ceil((tl.arange(0, 128) + 1) * (sms / 128))

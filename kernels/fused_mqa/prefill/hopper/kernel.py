@@ -34,7 +34,7 @@ _STRIDES = [f"{tensor}_stride_{axis}" for tensor in ("q", "k", "v", "out") for a
 
 
 def registers(spec: PrefillSpec) -> int:
-    return _REGISTERS[3 if spec.e4m3_stages and spec.warpgroups == 2 else spec.warpgroups]  # the widener is a third
+    return _REGISTERS[3 if spec.warpgroups + spec.wideners == 3 else spec.warpgroups]
 
 
 @gluon.jit
@@ -131,22 +131,33 @@ def prefill_kernel(
     batch, schedule = Batch(tables, count, q_rows, k_rows), Schedule(tile_count, section, worklist, k_slots)
     fence_async_shared()
 
-    if spec.e4m3_stages and spec.warpgroups == 1:
+    if spec.wideners == 2:
         gl.warp_specialize(
             [
                 (consume, (rings, shape, scores, outputs, scales, own_q, 0, spec)),
-                (widen, (stored, rings)),
+                (widen, (stored, rings, True, False)),
+                (widen, (stored, rings, False, True)),
+                (produce, (sources, stored, batch, shape, schedule, counter, out_rows, lse, spec)),
+            ],
+            [4, 4, 1],
+            [88, 88, 96],
+        )
+    elif spec.wideners and spec.warpgroups == 1:
+        gl.warp_specialize(
+            [
+                (consume, (rings, shape, scores, outputs, scales, own_q, 0, spec)),
+                (widen, (stored, rings, True, True)),
                 (produce, (sources, stored, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [4, 1],
             [120, 120],
         )
-    elif spec.e4m3_stages:
+    elif spec.wideners:
         gl.warp_specialize(
             [
                 (consume, (rings, shape, scores, outputs, scales, own_q, 0, spec)),
                 (consume, (rings, shape, scores, outputs, scales, own_q, 1, spec)),
-                (widen, (stored, rings)),
+                (widen, (stored, rings, True, True)),
                 (produce, (sources, stored, batch, shape, schedule, counter, out_rows, lse, spec)),
             ],
             [4, 4, 1],

@@ -165,7 +165,7 @@ def loaded_blocks(tile: Tile, shape: Shape, spec: gl.constexpr) -> tuple[gl.tens
 def make_mailbox(spec: gl.constexpr) -> Ring:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     slots = gl.allocate_shared_memory(gl.int32, [MAILBOX_SLOTS, 16 if spec.listed else 8], layout)
-    return make_ring(slots, 0, spec.warpgroups + (spec.e4m3_stages > 0))
+    return make_ring(slots, 0, spec.warpgroups + spec.wideners)
 
 
 @gluon.jit

@@ -21,10 +21,10 @@ LEAST_PIECE = 8  # the keys of a page that TMA copies at a time, at least: the s
 _BARRIER_BYTES = 2048
 _MAX_STAGES = 8
 _SHORT_KEYS = 1024
-_DRAFT_TOKENS, _SHORT_CHUNK_TOKENS = 64, 512
+_DRAFT_TOKENS, _SHORT_CHUNK_TOKENS = 64, 1536
 # Where each key is read once, more bytes in flight only slow the memory down.
 _STREAMED_BYTES = 128 << 10
-# Over an e4m3 cache: the bytes that TMA has in flight, and the values of a block of K, which the widener holds at once.
+# Over an e4m3 cache: the bytes that TMA has in flight, and the values of a block of K, that one widener can hold.
 _E4M3_BYTES, _WIDENED_VALUES = 64 << 10, 8192
 
 
@@ -91,6 +91,8 @@ class PrefillSpec:
     """0 without pages."""
     e4m3_stages: int
     """Where K and V come in e4m3, the blocks that await the `widener`. Else 0."""
+    wideners: int
+    """Their warpgroups. Two keep up with the memory, but have registers only beside one consumer of 128 columns."""
     qk8: bool
     """Whether Q x K is in 8 bits, with a scale for each row of Q and each block of K."""
     fp8: bool
@@ -162,10 +164,9 @@ def _configure(shape: PrefillShape, given: KernelConfig | None, budget: int) -> 
     warpgroups = _warpgroups(shape, wanted)
     _, _, out_dim = _widths(shape, wanted)
     block_k = wanted.block_k or (64 if (out_dim == 256 or shape.halves_blocks) and not shape.fp8 else 128)
-    if shape.widens and (block_k := wanted.block_k or _WIDENED_VALUES // out_dim) * out_dim > _WIDENED_VALUES:
-        raise UnsupportedError(
-            f"block_k={block_k}: an e4m3 cache is read up to {_WIDENED_VALUES // out_dim} keys at a time"
-        )
+    most_widened = _WIDENED_VALUES * _wideners(shape, warpgroups, out_dim) // out_dim
+    if shape.widens and (block_k := wanted.block_k or min(most_widened, 128)) > most_widened:
+        raise UnsupportedError(f"block_k={block_k}: an e4m3 cache is read up to {most_widened} keys at a time")
     if shape.fp8 and block_k != codes.BLOCK:
         raise UnsupportedError(f"block_k={block_k}: FP8 keys are scaled and stored in blocks of {codes.BLOCK}")
     if block_k not in (32, 64, 128):
@@ -226,6 +227,10 @@ def _best_warpgroups(shape: PrefillShape, wanted: KernelConfig) -> int:
     return 3 if shape.tile_dim == 64 and not shape.fp8 and not shape.listed else 2
 
 
+def _wideners(shape: PrefillShape, warpgroups: int, out_dim: int) -> int:
+    return (2 if warpgroups == 1 and out_dim <= 128 else 1) * shape.widens
+
+
 def _packed_heads(shape: PrefillShape, pack_gqa: bool | None) -> int:
     """Gathering rows costs a microsecond a tile, so long requests pack only a part of the group that divides 64."""
     part = math.gcd(shape.group, ROWS)
@@ -273,6 +278,7 @@ def _spec(shape: PrefillShape, config: KernelConfig, packed_heads: int, wanted: 
         listed=shape.listed,
         page_size=shape.page_size,
         e4m3_stages=min(_E4M3_BYTES // (2 * config.block_k * dim), _MAX_STAGES) * shape.widens,
+        wideners=_wideners(shape, config.num_warpgroups, out_dim),
         qk8=shape.qk8,
         fp8=shape.fp8,
         rotates_q=shape.rotates_q,

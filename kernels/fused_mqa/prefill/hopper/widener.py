@@ -1,6 +1,6 @@
-"""The warpgroup that turns an e4m3 cache's blocks into 16 bits, between the producer and the consumers.
+"""The warpgroups that turn an e4m3 cache's blocks into 16 bits, between the producer and the consumers.
 
-    cache --TMA--> rings of e4m3 --this warpgroup--> rings of K and V --wgmma--> consumers
+    cache --TMA--> rings of e4m3 --one or two wideners--> rings of K and V --wgmma--> consumers
 
 Every e4m3 value is exact in either 16-bit type, so the consumers compute what they would over a copy.
 """
@@ -28,7 +28,7 @@ def _widen(stored: Ring, wide: Ring, n: gl.tensor) -> gl.shared_memory_descripto
 
 
 @gluon.jit
-def widen(stored: Rings, rings: Rings) -> None:
+def widen(stored: Rings, rings: Rings, KEYS: gl.constexpr, VALUES: gl.constexpr) -> None:
     """The producer fills `stored`, and the consumers read `rings`. The tiles must come from a `worklist`."""
     q_index = gl.to_tensor(0).to(gl.uint32)
     kv_index = q_index
@@ -37,11 +37,16 @@ def widen(stored: Rings, rings: Rings) -> None:
         blocks = ptx.uniform(tile.stop - tile.first)
         pipeline.release(rings.mailbox, q_index)
         for _ in range(blocks):
-            k_full, v_full = _widen(stored.k, rings.k, kv_index), _widen(stored.v, rings.v, kv_index)
+            if KEYS:
+                k_full = _widen(stored.k, rings.k, kv_index)
+            if VALUES:
+                v_full = _widen(stored.v, rings.v, kv_index)
             fence_async_shared()
             barrier()
-            mbarrier.arrive(k_full)
-            mbarrier.arrive(v_full)
+            if KEYS:
+                mbarrier.arrive(k_full)
+            if VALUES:
+                mbarrier.arrive(v_full)
             kv_index += 1
         q_index += 1
         tile = scheduler.read(pipeline.wait(rings.mailbox, q_index))

@@ -14,26 +14,13 @@ from fused_mqa.sparse.hopper.operands import HALF_GAIN, KEYS
 
 STRIPS = gl.constexpr(8)
 # A key's four threads are neighbours. Their stores then meet in no bank.
-_QUARTERS = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0]))
-ROWS = gl.constexpr(gl.SliceLayout(1, _QUARTERS.value))
+QUARTERS = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0]))
+ROWS = gl.constexpr(gl.SliceLayout(1, QUARTERS.value))
 
 _E4M3 = gl.constexpr(
     "{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2; shl.b32 a, a, 4; shl.b32 b, b, 4; "
     "and.b32 $0, a, 0x87F087F0; and.b32 $1, b, 0x87F087F0; }"
 )
-
-
-@gluon.constexpr_function
-def _prefetch(size: int) -> str:
-    step = (size - 9) // 28 * 4
-    place = f".reg .b32 t; .reg .b64 a; mov.u32 t, %laneid; and.b32 t, t, 3; mad.wide.u32 a, t, {step}, $1;"
-    return f"{{ {place} prefetch.global.L2 [a]; prefetch.global.L2 [a + {4 * step}]; }} // $0"
-
-
-@gluon.jit
-def prefetch(rows: gl.tensor, FORMAT: gl.constexpr) -> None:
-    """Into the L2. A key's four threads each take two places, which between them meet its lines."""
-    gl.inline_asm_elementwise(_prefetch(FORMAT), "=r,l", [rows.to(gl.int64)], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -46,18 +33,18 @@ def _beside_words(x: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _words(rows: gl.tensor, first: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
     """Pointers to so many words for each of a key's threads, from its byte `first` on."""
-    quarters = gl.arange(0, 4, gl.SliceLayout(0, _QUARTERS))[None, :]
+    quarters = gl.arange(0, 4, gl.SliceLayout(0, QUARTERS))[None, :]
     starts = _beside_words(rows.to(gl.pointer_type(gl.int32))[:, None] + first // 4 + COUNT * quarters, COUNT)
     return starts + gl.arange(0, COUNT, gl.SliceLayout(0, gl.SliceLayout(1, starts.type.layout)))[None, :][:, None, :]
 
 
 @gluon.jit
 def fetch(rows: gl.tensor, scale_rows: gl.tensor, exists: gl.tensor, FORMAT: gl.constexpr) -> tuple:
-    """Each strip's codes with their scales; and after them the RoPE columns of 656 bytes, as they are.
+    """Each strip's codes with their scales. In 656 bytes, the RoPE columns follow as one more.
 
     The rows must all be readable. What is no key gets a scale of 0, and so values of 0: no code widens to NaN.
     """
-    quarters, strips = gl.arange(0, 4, gl.SliceLayout(0, _QUARTERS))[None, :], ()
+    quarters, strips = gl.arange(0, 4, gl.SliceLayout(0, QUARTERS))[None, :], ()
     for strip in gl.static_range(STRIPS):
         if FORMAT == 288:
             scales = gl.load(rows[:, None] + 256 + 4 * strip + quarters, exists[:, None], other=0)
@@ -73,23 +60,36 @@ def fetch(rows: gl.tensor, scale_rows: gl.tensor, exists: gl.tensor, FORMAT: gl.
                 scales = gl.load(rows.to(gl.pointer_type(gl.float32)) + 128 + strip // 2, exists, other=0)[:, None]
             strips += ((gl.load(_words(rows, 64 * strip, 4)), scales),)
     if FORMAT == 656:
-        strips += (gl.load(_words(rows, 528, 8)).reshape([KEYS, 32]),)
+        strips += ((gl.load(_words(rows, 528, 8), _beside_words(exists[:, None], 8), other=0), scales),)
     return strips
 
 
 @gluon.jit
-def widen(strips: gl.tuple, strip: gl.constexpr, FORMAT: gl.constexpr) -> gl.tensor:
+def has_nan(strips: gl.tuple) -> gl.tensor:
+    """Whether a thread holds an e4m3 code of NaN. That is the only one whose sign changes when 1 is added."""
+    flips = gl.zeros([KEYS, 4], gl.int32, QUARTERS)
+    for i in gl.static_range(len(strips)):
+        if strips[i][0].shape[2] == 4:
+            own = gl.reduce_or((strips[i][0] + 0x01010101) ^ strips[i][0], 2)
+            flips |= gl.convert_layout(own, QUARTERS, assert_trivial=True)
+    return (flips & -0x7F7F7F80) != 0
+
+
+@gluon.jit
+def widen(strip: gl.tuple, is_nan: gl.tensor, FORMAT: gl.constexpr) -> gl.tensor:
     """`[keys, 32]`. A code's bits move into the places of a bfloat16's, and its scale then makes up for the bias."""
-    codes, scales = strips[strip]
+    codes, scales = strip
     if FORMAT == 288:
         factors = _twice(widen_e4m3(scales, True) * (64 * HALF_GAIN))
         even = gl.join(_times(_e2m1(codes), factors), _times(_e2m1(codes >> 16), factors))
         pairs = gl.join(even, gl.join(_times(_e2m1(codes >> 8), factors), _times(_e2m1(codes >> 24), factors)))
-    elif FORMAT == 584 and strip == STRIPS - 1:
-        pairs = _times(codes, _twice(gl.full([KEYS, 1], 1 / HALF_GAIN, gl.float32, _QUARTERS)))
+    elif codes.shape[2] == 8:  # in bfloat16
+        pairs = _times(codes, _twice(gl.full([KEYS, 1], 1 / HALF_GAIN, gl.float32, QUARTERS)))
     else:
         if FORMAT != 656:  # a byte of 0 gives values that are too small for a bfloat16, and so 0
             scales = widen_e8m0(scales)
+        if is_nan is not None:
+            scales = gl.where(is_nan, float("nan"), scales)
         factors = _twice(scales * HALF_GAIN)
         low, high = gl.inline_asm_elementwise(_E4M3, "=r,=r,r", [codes], (gl.int32, gl.int32), is_pure=True, pack=1)
         pairs = gl.join(_times(low, factors), _times(high, factors))
