@@ -13,23 +13,49 @@ kernels:
 workloads:
   - name: decode
     kv_len: 4K
-    heads: [8, 16, 64, 128]
-    cases:
+    heads: [8, 16]
+    cases: &steps
       - {batch: [1, 8, 32, 128, 256]}
       - {batch: 128, topk: 512}
     kernels: [fused-fp8, vllm-fa3]
     gates:
-      - {kernel: fused-fp8, metric: kernel_error, max: 5e-3}
-  - name: prefill
-    baseline: flashmla
-    q_len: 4K
-    kv_len: 32K
-    cases:
-      - {heads: [8, 16, 64, 128], topk: [512, 2048]}
-      - {heads: [8, 16], overlap: 0.8}
-    kernels: [fused, fused-fp8, vllm-fa3]
+      - {kernel: fused-fp8, metric: speedup, min: 1.6, over: geomean}
+      - {kernel: fused-fp8, metric: speedup, vs: vllm-fa3, min: 1.5, over: geomean}
+      - &accurate-fp8 {kernel: fused-fp8, metric: kernel_error, max: 5e-3}
+  - name: decode-64
+    kv_len: 4K
+    heads: 64
+    cases: *steps
+    kernels: [fused-fp8, vllm-fa3]
     gates:
-      - {kernel: fused, metric: rel_error, max: 5e-3}
+      - {kernel: fused-fp8, metric: speedup, min: 1.1, over: geomean}
+      - {kernel: fused-fp8, metric: speedup, vs: vllm-fa3, min: 1.1, over: geomean}
+      - *accurate-fp8
+  - name: decode-128
+    kv_len: 4K
+    heads: 128
+    cases: *steps
+    kernels: [fused-fp8, vllm-fa3]
+    gates:
+      - {kernel: fused-fp8, metric: speedup, min: 1, over: geomean}
+      - *accurate-fp8
+  - name: prefill
+    <<: &prompt {baseline: flashmla, q_len: 4K, kv_len: 32K}
+    heads: [8, 16, 64, 128]
+    topk: [512, 2048]
+    kernels: [fused, vllm-fa3]
+    gates:
+      - {kernel: fused, metric: speedup, vs: best, min: 0.95, over: geomean}
+      - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
+  # Neighbouring tokens choose mostly the same keys.
+  - name: prefill-overlap
+    <<: *prompt
+    heads: [8, 16]
+    overlap: 0.8
+    kernels: [fused, vllm-fa3]
+    gates:
+      - {kernel: fused, metric: speedup, vs: best, min: 1.7}
+      - *accurate
   - name: two-caches
     head_dim: 512
     sinks: true

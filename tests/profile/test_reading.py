@@ -98,5 +98,12 @@ def test_a_line_keeps_its_quotes_and_its_figures():
     assert hottest_lines(page("none").replace(before.text, text))[0] == before.model_copy(update={"text": text})
 
 
+def test_a_function_from_cudas_headers_shows_at_the_kernels_own_line():
+    lines = hottest_lines(page("cuda"))
+    assert {line.file for line in lines} == {"attn.cu"}
+    assert (lines[0].line, lines[0].samples_pct, lines[0].stall) == (25, 61.1, "long_scoreboard")
+    assert lines[0].text.startswith("[cuda_fp16.hpp, inlined near] const size_t at =")
+
+
 def test_a_kernel_without_line_information_has_no_lines():
     assert hottest_lines(page("prefill-cudnn")) == ()

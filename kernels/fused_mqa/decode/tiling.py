@@ -224,7 +224,8 @@ def _best_keys(shape: DecodeShape, block_q: int, block_d: int, load: float) -> t
     """`block_k` and `prefetch`, as `fabench tune` finds them on an H100."""
     if shape.format:
         return 64 if block_d > 128 else 128, 2
-    if shape.paged:  # its capacity says little about its lengths, and larger tiles gain nothing on long ones
+    # A table's width says little about the lengths. Larger tiles gain only where FP8 is widened for many rows.
+    if shape.paged and (shape.element_size == 2 or block_q == 16):
         return 64, 2
     if shape.element_size == 1:
         # Until the cache is very large, one program with three tiles in flight beats two programs with two each.

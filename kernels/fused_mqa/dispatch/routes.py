@@ -44,7 +44,7 @@ _PREFILL_TILE_ROWS = 128
 _WIDENED_ONCE_TOKENS = 1536
 _SHORT_KEYS, _KEYS_WORTH_SPLITTING = 512, 2048
 # Decode starts sooner, but waits for memory at each new request. From so many tiles on, prefill is the quicker.
-_MANY_TILES = 16
+_MANY_TILES, _MANY_ROUNDS = 16, 3
 
 
 class InPlace(NamedTuple):
@@ -76,7 +76,7 @@ def choose(problem: Problem, wanted: KernelConfig | None, gpu: Limits, hopper: b
         return (latent.configure(problem, wanted, gpu, hopper),)
     if problem.format:
         return _over_codes(problem, wanted, gpu, hopper)
-    if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS and not _cramps_decode(problem):
+    if problem.max_q == 1 and problem.group <= _SINGLE_TOKEN_ROWS and not _cramps_decode(problem, gpu):
         return decode_alone(problem, wanted, gpu, hopper)
     if _is_plain_prefill(problem, gpu):
         return (InPlace(prefill.configure(problem, wanted, gpu, hopper)),)
@@ -102,9 +102,12 @@ def in_16_bits(problem: Problem) -> Problem:
     return replace(problem, options=problem.options._replace(fp8=False)) if problem.options.fp8 else problem
 
 
-def _cramps_decode(problem: Problem) -> bool:
-    """Whether single tokens of a step have so many heads, or such wide ones, that decode falls behind the memory."""
-    return problem.packs_q and (problem.group > _MIXED_DECODE_ROWS or problem.head_dim > 128)
+def _cramps_decode(problem: Problem, gpu: Limits) -> bool:
+    """Whether single tokens have so many heads, or such wide ones, that decode falls behind the memory."""
+    if problem.k.dtype == E4M3 or not (problem.packs_q or (problem.page_size and problem.new is None)):
+        return False
+    fills_tiles = problem.group == _MIXED_DECODE_ROWS and problem.sequences * problem.kv_heads > _MANY_ROUNDS * gpu.sms
+    return fills_tiles or problem.group > _MIXED_DECODE_ROWS or problem.head_dim > 128
 
 
 def _is_readable(problem: Problem) -> bool:

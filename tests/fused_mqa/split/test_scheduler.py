@@ -42,7 +42,7 @@ def schedule(device, blocks, workers, tokens=None, q_len=1, heads=16, spacing="c
         None if x is None else torch.tensor(x, dtype=torch.int32, device=device)
         for x in ([max(64 * n - 5, 0) for n in blocks], tokens and [0, *tokens])
     )
-    lengths = Lengths(cached, None, None, None, tokens and offsets.cumsum(0).int(), None)
+    lengths = Lengths(cached, None, None, None, tokens and offsets.cumsum(0).int(), None, None)
     pieces, merges = cached.new_zeros(workers, MOST_PIECES.value, 6), cached.new_zeros(128, 2)
     record[(workers,)](lengths, pieces, merges, len(blocks), q_len, sum(tokens or [q_len]), workers, UNBOUNDED, spec)
     names = "b", "part", "first", "stop", "is_whole", "slot"
