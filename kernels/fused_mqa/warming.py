@@ -120,7 +120,7 @@ def _distinct_steps(
     """A call for each step that may launch other kernels than those before it."""
     assert model.cache
     device, (_, _, heads, dim), seen = model.k.device, model.q.shape, set()
-    for (batch, longest, tokens), width in product(steps, widths):
+    for (batch, longest, tokens), width in product(steps, widths[::-1]):  # a route's widest table launches the most
         problem = replace(
             model,
             q=Operand((1, tokens, heads, dim), model.q.dtype, device),

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.long
 
 
 def attend(name, path, limits=devices.H100):
-    call = Call(replace((CASES | ON_A_GPU)[name], tokens=2), "cpu")
+    case = (CASES | ON_A_GPU)[name]
+    call = Call(case if "shared" in name else replace(case, tokens=2, splits=case.splits or 1), "cpu")
     with as_gpu(path, limits):
         sparse_attention(**call.keywords, num_splits=call.case.splits, return_softmax_lse=True)
 
@@ -50,3 +51,10 @@ def test_the_hopper_kernel_of_many_heads_spills_nothing(name):
     assert kernel.name == "many_heads_kernel" and not kernel.serialised
     assert (kernel.spill_bytes if TUNED_ON_THIS_TRITON else kernel.spills_in_a_loop) == 0
     assert kernel.shared_bytes + kernel.static_bytes <= devices.H100.shared_bytes
+
+
+def test_shared_lists_are_merged_inside_the_allocation():
+    """The arrays begin a KiB into it, which is all that Triton's scratch memory may take before them."""
+    merging, attending = in_compiler(attend, "bfloat16, 8 heads, shared lists", "hopper")
+    assert merging.name == "union_kernel" and 0 <= merging.shared_bytes - (209 << 10) <= 1024
+    assert attending.name == "many_heads_kernel" and not attending.serialised and attending.spills_in_a_loop == 0

@@ -34,12 +34,11 @@ def step(options, shapes=((2112, 2048),), path="hopper", limits=devices.H100):
             )
 
 
-MIXED = ["worklist_kernel", "prefill_kernel", "attend_kernel", "combine_kernel"]  # too few keys to split and merge
 LISTED = ["worklist_kernel", "prefill_kernel", "merge_kernel"]
 EVERYTHING = {"sinks": torch.zeros(40), "attention_chunk": 8192, "softcap": 30.0, "return_softmax_lse": True}
 STEPS = {
     "pages of 16": ({}, LISTED),
-    "a short window": ({"window_size": (127, 0), "heads": (64, 8), "dim": 64}, MIXED),
+    "a short window": ({"window_size": (127, 0), "heads": (64, 8), "dim": 64}, LISTED[:2]),  # nothing to merge
     "a group of 5, every feature": ({"heads": (40, 8), "page": 64, **EVERYTHING}, LISTED),
     "fp8": ({"fp8": True}, ["choose_kernel", "survey_kernel", "round_kv_kernel", *LISTED, *LISTED]),
     "e4m3 cache": (
@@ -64,12 +63,15 @@ def test_a_mixed_step_neither_spills_in_a_loop_nor_serialises(options, names):
 def test_drafts_over_e4m3_are_widened_by_pairs_in_place():
     _, prefill, _ = in_compiler(step, {"dtype": E4M3, "heads": (16, 1)}, [(260, 4)])
     assert prefill.name == "prefill_kernel" and prefill.spill_bytes == 0 and not prefill.serialised
-    assert sum("F2FP.F16.E4M3" in line for _, line in prefill.sass) == 64  # of a thread's 128 values in a block
+    assert sum("F2FP.F16.E4M3" in line for _, line in prefill.sass) == 128  # of a thread's 128 values of K, or of V
     assert not any("F2F." in line for _, line in prefill.sass)
 
 
 def test_no_number_of_tokens_compiles_a_kernel_of_its_own():
-    for chunks in ([(2112, 2048), (577, 513), (4097, 4000)], [(576, 512), (193, 129), (364, 300)]):  # long, and short
+    for chunks in (
+        [(2112, 2048), (1601, 1537), (4097, 4000)],
+        [(1600, 1536), (193, 129), (364, 300)],
+    ):  # long, and short
         kernels = in_compiler(step, {}, chunks)
         assert len(kernels) == 3 * len(LISTED) and len({tuple(kernel.sass) for kernel in kernels}) == len(LISTED)
 
