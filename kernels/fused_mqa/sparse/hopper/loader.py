@@ -34,6 +34,7 @@ from fused_mqa.sparse.hopper.operands import (
 )
 
 _PAIRS = gl.constexpr(gl.NVMMASharedLayout(128, 32))
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _DEPTH = gl.constexpr(4)  # of the rings of small items
 
 
@@ -58,14 +59,14 @@ class Source(NamedTuple):
 @gluon.jit
 def allocate(dtype: gl.constexpr, spec: gl.constexpr) -> Buffers:
     latents = gl.allocate_shared_memory(dtype, [2 * GROUPS, KEYS, 128], SHARED)
-    factors = gl.allocate_shared_memory(gl.float32, [_DEPTH, spec.block_q], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    factors = gl.allocate_shared_memory(gl.float32, [_DEPTH, spec.block_q], _PLAIN)
     return Buffers(
         pipeline.make_ring(latents, 0, 1, 1 if spec.format else 128),  # each thread reports its own copies
         gl.allocate_shared_memory(dtype, [2, KEYS, 64], SHARED),
         gl.allocate_shared_memory(dtype, [GROUPS, spec.block_q, 128], SHARED),
         gl.allocate_shared_memory(dtype, [1, spec.block_q, 64], SHARED),
         pipeline.make_ring(mailbox.allocate(_DEPTH, 1), 2 * GROUPS, 3),
-        pipeline.make_ring(mailbox.allocate(_DEPTH, KEYS), 2 * GROUPS + _DEPTH, 1),
+        pipeline.make_ring(gl.allocate_shared_memory(gl.uint8, [_DEPTH, KEYS], _PLAIN), 2 * GROUPS + _DEPTH, 1),
         pipeline.make_ring(factors, 2 * GROUPS + 2 * _DEPTH, 2),
     )
 
@@ -132,7 +133,7 @@ def _load_owners(keys: Keys, share: Share, block: gl.tensor, chosen: gl.tensor) 
     else:
         places = block * KEYS + gl.arange(0, KEYS, chosen.type.layout)
         owners = gl.load(share.owners + places, places < share.count, other=0)
-    return owners.to(gl.int32)
+    return owners.to(gl.uint8)
 
 
 @gluon.jit

@@ -13,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.language import condition
 
 from fused_mqa.common.scores import Scores
 from fused_mqa.sm90 import pipeline, ptx
@@ -104,8 +105,8 @@ def _make_weights(
 ) -> None:  # fmt: skip
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, _SCORES)
     GAIN: gl.constexpr = HALF_GAIN if spec.format else 1.0
-    done, scale = call.turns * 0, scores.scale * GAIN
-    for turn in range(call.turns):
+    turn, done, scale = call.turns * 0, call.turns * 0, scores.scale * GAIN
+    while condition(turn < call.turns, disable_licm=True):  # what was hoisted would spill
         rows = _query_rows(q, stride_token, stride_head, call, turn, spec)[:, None]
         for group in gl.static_range(GROUPS):
             async_load(buffers.q.index(group), rows + 128 * group + gl.arange(0, 128, gl.SliceLayout(0, COPY))[None, :])
@@ -123,8 +124,9 @@ def _make_weights(
         top, total = reference, gl.zeros_like(reference)
         for block in range(done, end):
             x = _logits(buffers, block, scale, spec)
-            top = gl.maximum(top, gl.max(x, axis=1))
-            raised = gl.where(top > reference + _HEADROOM, top, reference)
+            largest = gl.max(x, axis=1)
+            raised = gl.where(largest > reference + _HEADROOM, largest, reference)
+            top = raised if call.results.flash_mla is None else gl.maximum(top, largest)  # only that needs the true one
             decay, weights = gl.exp2(reference - raised), gl.exp2(x - raised[:, None])
             reference, total = raised, total * decay + gl.sum(weights, axis=1)
             barrier()  # every warp is done with the RoPE columns, whose place the weights take
@@ -135,7 +137,7 @@ def _make_weights(
         decay = gl.exp2(reference - top)
         factor = finish(top, total * decay, scores, call.results, place, heads, call.tokens, call.splits, spec.heads)
         post(buffers.factors, end + turn, decay * factor * GAIN)
-        done = end
+        turn, done = turn + 1, end
 
 
 @gluon.jit
