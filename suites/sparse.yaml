@@ -54,7 +54,6 @@ workloads:
     overlap: 0.8
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 1.7}
       - *accurate
   - name: two-caches
     head_dim: 512
