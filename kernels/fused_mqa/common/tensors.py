@@ -131,7 +131,7 @@ def find_blocks(cache: Cache, row: tl.tensor, positions: tl.tensor, end: tl.tens
 
 @triton.constexpr_function
 def _tile_pages(page_size: int, keys: int) -> int:
-    """How many pages a tile covers; 0 if it can straddle a page's edge, or choosing among them would cost more than loads."""
+    """How many pages a tile covers; 0 if it can straddle a page's edge, or a load for each key is quicker."""
     count = 1 if page_size % keys == 0 else 0 if keys % page_size else keys // page_size
     return count * (count <= 4)
 

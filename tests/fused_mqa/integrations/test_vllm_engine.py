@@ -43,6 +43,7 @@ ENGINES = {
     "drafts": GRAPHS | {"speculative_config": {"method": "draft_model", "model": MODEL, "num_speculative_tokens": 3}},
     "fp8_chunks": GRAPHS | {"additional_config": {"fused_mqa_fp8": True}},
     "fp8_cache": GRAPHS | {"kv_cache_dtype": "fp8"},
+    "int8_cache": GRAPHS | {"kv_cache_dtype": "int8_per_token_head"},
 }
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 LOCAL |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
@@ -69,7 +70,8 @@ def served(request, tmp_path_factory):
     text = "\n".join(path.read_text() for path in sorted(request.config.rootpath.glob("docs/*.md")))
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"]
     prompts = [tokens[2000 * index :][:length] for index, length in enumerate(PROMPTS)]
-    names = {item.callspec.params["engine"] for item in request.session.items if item.path == request.path}
+    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
+    names = {name for params in selected for name in params.values()}
     folder = tmp_path_factory.mktemp("vllm")
     processes = {name: start(name, prompts, folder) for name in {"fa3", *names}}
 
@@ -129,3 +131,10 @@ def test_fp8_takes_effect_and_stays_close(engine, served, errors):
     (prompt, new), (fa3_prompt, _) = errors(served(engine)), errors(served("fa3"))
     print(f"prompts {prompt:.4f} (FA3 in 16 bits {fa3_prompt:.4f}), new {new:.4f}")
     assert 1.2 * fa3_prompt < prompt < 0.4 and new < 0.4
+
+
+@pytest.mark.parametrize(("engine", "other"), [("int8_cache", "fp8_cache")])
+def test_the_int8_cache_is_closer_to_float32_than_the_fp8_one(engine, other, served, errors):
+    (prompt, new), (fp8_prompt, _) = errors(served(engine)), errors(served(other))
+    print(f"prompts {prompt:.4f} (FP8 {fp8_prompt:.4f}), new {new:.4f}")
+    assert prompt < fp8_prompt and new < 0.4
