@@ -23,7 +23,7 @@ class DecodeSpec(AttendSpec):
     row_mask: bool  # whether the query tokens see different keys
     starts_late: bool  # whether a window or padding can hide the cache's first tokens
     pairs: bool  # whether FP8 keys and values are loaded two at a time
-    follows: str  # the kernel just before, if it is the call's own `append` or `prefill`
+    follows_append: bool  # whether the kernel just before is the call's own `append`
     format: CacheFormat | None
     gain: float  # of the rotation that is taken off the output
     sums_late: bool  # summing along the keys may cross warps; under 16 bits that waits until the loop is over

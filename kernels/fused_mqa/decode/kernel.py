@@ -53,7 +53,7 @@ def _attend_piece(
     walk = pieces.walk_of(cache, sizes, row_tile, b, piece, stride, spec)
     row, kv_head, first_tile, end_tile, stride, extent = walk
     span, first, end = extent.queries, extent.first, extent.end
-    pdl.await_previous_kernel(spec.hopper and spec.follows == "append")
+    pdl.await_previous_kernel(spec.hopper and spec.follows_append)
 
     tokens, heads = pieces.rows_of(row_tile, tl.arange(0, spec.block_q), spec)
     dims, live = tl.arange(0, spec.block_d), tokens < span.length

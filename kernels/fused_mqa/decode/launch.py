@@ -26,13 +26,10 @@ SUPPORTS = features.SHARED | {
 }
 
 
-def stages(
-    problem: Problem, choice: DecodeTiling, hopper: bool, skip_long_queries: bool = False, follows: str = ""
-) -> list[Stage]:
+def stages(problem: Problem, choice: DecodeTiling, hopper: bool, skip_long_queries: bool = False) -> list[Stage]:
     """They write into a contiguous output.
 
-    With `skip_long_queries`, sequences of more queries than the shape has are left out, and `follows` may say that the
-    Hopper `prefill` kernel for them is launched just before.
+    With `skip_long_queries`, sequences of more queries than the shape has are left out.
     """
     features.require(problem.features, SUPPORTS, "the decode kernel")
     assert problem.cache
@@ -64,7 +61,7 @@ def stages(
         row_mask=shape.q_len > 1 and problem.is_masked,
         starts_late=problem.has_left_edge or problem.cache.cache_leftpad is not None,
         pairs=problem.k.dtype == E4M3 and arguments.alignment > 1 and all(map(_has_pairs, (problem.k, problem.v))),
-        follows="append" if append else follows,
+        follows_append=bool(append),
         format=shape.format,
         gain=rotation.gain(shape.head_dim, iterations=takes_hadamard),
         sums_late=shape.element_size == 1 and tiling.block_q < (min(32, 16 * tiling.warps) if shape.format else 64),

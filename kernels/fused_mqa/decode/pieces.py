@@ -41,9 +41,8 @@ def attend_to_all(
         row_blocks = tl.cdiv(sizes.q_len * spec.pack, spec.block_q)
         first_row, worker = worker % row_blocks * spec.block_q, worker // row_blocks
     row_tile = RowTile(first_head, first_row)
-    # One of our own kernels has itself waited for its predecessors. The append kernel leaves the lengths alone, so it
-    # is awaited by `attend`. The prefill kernel writes other rows, so this one fills the SMs that it leaves.
-    pdl.await_previous_kernel(spec.hopper and spec.follows == "")
+    # The append kernel has itself waited for its predecessors, and leaves the lengths alone. So `attend` awaits it.
+    pdl.await_previous_kernel(spec.hopper and not spec.follows_append)
     pdl.release_next_kernel(spec.hopper)
 
     if spec.batch_block:
@@ -60,8 +59,6 @@ def attend_to_all(
             _attend_to(attend, q, cache, factors, results, lengths, sizes, row_tile, b, piece, sizes.workers, spec)
 
     clear_padding(results, lengths, dims, sizes, spec)
-    if tl.program_id(0) == 0:  # the next kernel waits for this one alone
-        pdl.await_previous_kernel(spec.hopper and spec.follows == "prefill")
 
 
 @triton.jit

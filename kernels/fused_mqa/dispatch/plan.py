@@ -142,11 +142,8 @@ def _with_prefill(problem: Problem, route: Route, hopper: bool) -> list[Stage]:
         case [DecodeTiling() as choice]:
             stages += decode.stages(rest, choice, hopper)
         case [InPlace(tiles), DecodeTiling() as choice]:
-            own = prefill.stages(rest, tiles, shortest=choice.shape.q_len + 1, clears=False)
-            # Decode starts beside the prefill kernel, whose combine kernel would hold it back.
-            stages += [stage for stage in own if stage.kind != "combine"]
-            stages += decode.stages(rest, choice, hopper, True, "prefill" if tiles.spec else "")
-            stages += [stage for stage in own if stage.kind == "combine"]
+            stages += prefill.stages(rest, tiles, shortest=choice.shape.q_len + 1, clears=False)
+            stages += decode.stages(rest, choice, hopper, skip_long_queries=True)
     return stages
 
 

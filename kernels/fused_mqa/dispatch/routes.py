@@ -159,10 +159,10 @@ def _outgrows_decode(problem: Problem, gpu: Limits) -> bool:
     rows, keys = tokens * problem.group, tiling.visible_keys(problem, tokens)
     tiles = problem.sequences * problem.kv_heads * cdiv(rows, _PREFILL_TILE_ROWS)
     keys_per_sm = tiles * keys / gpu.sms
-    if problem.k.dtype == E4M3:  # decode widens the keys in each warp that has rows
-        return (
-            keys_per_sm > _SHORT_KEYS if rows > _DECODE_ROWS else tiles > gpu.sms and keys <= _SHORT_KEYS and tokens > 1
-        )
+    if problem.k.dtype == E4M3:
+        if rows > _DECODE_ROWS:  # decode widens the keys in each warp that has rows
+            return keys_per_sm > _SHORT_KEYS
+        return tokens > 1 and tiles > gpu.sms and keys <= _SHORT_KEYS
     if tokens < 1 or (rows <= _PREFILL_TILE_ROWS and not (problem.page_size or problem.packs_q)):
         return False
     if tokens == 1 and problem.head_dim > 64:

@@ -150,7 +150,7 @@ def narrow(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _widen_quad(is_fp16: bool) -> str:
+def widen_quad(is_fp16: bool) -> str:
     code = "{ .reg .b16 a, b; .reg .f32 x, y; mov.b32 {a, b}, $2; "
     code += "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; "
     for pair in () if is_fp16 else ("$0", "$1"):  # through float32, which is quicker than the direct conversion
@@ -161,7 +161,7 @@ def _widen_quad(is_fp16: bool) -> str:
 @gluon.jit
 def widen_e4m3(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """To float16 or bfloat16. A NaN stays one."""
-    code: gl.constexpr = _widen_quad(dtype.is_fp16())
+    code: gl.constexpr = widen_quad(dtype.is_fp16())
     codes = x.to(gl.int8, bitcast=True)
     return gl.inline_asm_elementwise(code, "=r,=r,r", [codes], dtype=dtype.value, is_pure=True, pack=4)
 

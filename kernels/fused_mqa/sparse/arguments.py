@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fused_mqa.common.integers import cdiv
+
 # Run-time integers. Kernels take them one by one, since Triton specialises on any integer inside a tuple.
 SIZES = ("tokens", "splits", "slots", "listed", "extra_slots", "extra_listed")
 
@@ -26,6 +28,10 @@ class SparseSpec:
     extra_page_size: int  # 0 without a second cache
     has_fp8: bool
     hopper: bool
+
+    def units(self, tokens: int, splits: int) -> int:
+        """The pieces of work of a call, as `locate` counts them."""
+        return cdiv(tokens, self.block_tokens) * splits * cdiv(self.heads, self.block_q)
 
 
 class Keys(NamedTuple):

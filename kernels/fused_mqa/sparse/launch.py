@@ -79,7 +79,7 @@ def launch(call: Call, chosen: Tiling, out: Tensor, statistics: Tensor | None) -
     scores = Scores(call.softmax_scale * math.log2(math.e), None, contiguous(call.sinks))
     keys, *sizes = _merged(*_keys(call.cache, call.indices, call.lengths), spec.block_tokens)
     extra, *extra_sizes = _merged(*_keys(call.extra_cache, call.extra_indices, call.extra_lengths), spec.block_tokens)
-    programs = cdiv(tokens, spec.block_tokens) * splits * cdiv(heads, spec.block_q)
+    programs = spec.units(tokens, splits)
     if path == "hopper":
         q = aligned(q[None])[0]
         programs = min(programs, devices.limits(q.device).sms) if spec.block_q == ROWS.value else programs

@@ -86,8 +86,7 @@ def _sharing(shape: SparseShape, spec: SparseSpec) -> int:
 
 
 def _microseconds(shape: SparseShape, way: _Way, splits: int) -> float:
-    together = way.spec.block_tokens
-    units = cdiv(shape.tokens, together) * cdiv(shape.heads, way.spec.block_q) * splits
+    together, units = way.spec.block_tokens, way.spec.units(shape.tokens, splits)
     blocks = sum(cdiv(listed, KEYS.value * splits) for listed in shape.listed)
     each = blocks * way.block_us * (together * _MERGED_SHARE if together > 1 else 1) + way.unit_us
     combining = _COMBINE_US + shape.tokens * shape.heads * splits * shape.v_dim * _PARTIAL_US

@@ -42,7 +42,7 @@ def attend_to_codes_kernel(
 ) -> None:  # fmt: skip
     ptx.declare_flag()
     sizes = Sizes(batch, q_len, q_rows, capacity, cached, new, left, right, workers)
-    pdl.await_previous_kernel(spec.follows == "")
+    pdl.await_previous_kernel(not spec.follows_append)
     rotation = None if hadamard is None else rows.fetch_rotation(hadamard)
     factors = Factors(q_descale, k_descale, v_descale, centres, rotation, scores)
     sequences = gl.arange(0, spec.batch_block or 1, batch_layout(spec.batch_block))
@@ -58,13 +58,13 @@ def _fill(cache: Cache, sizes: Sizes, walk: Walk, spec: gl.constexpr) -> ring.Ri
     tiles = ring.allocate(spec)
     reach = gl.minimum(walk.first_tile + (STAGES - 1) * walk.stride + 1, walk.end_tile) * spec.block_k
     if gl.minimum(reach, walk.extent.end) > walk.extent.end - sizes.new:
-        pdl.await_previous_kernel(spec.follows == "append")
+        pdl.await_previous_kernel(spec.follows_append)
     blocks: gl.tuple = ()
     for stage in gl.static_range(STAGES):
         blocks += (ring.look_up(cache, walk, walk.first_tile + stage * walk.stride, spec),)
     for stage in gl.static_range(STAGES):
         ring.fetch(tiles, stage, cache, blocks[stage], walk, walk.first_tile + stage * walk.stride, spec)
-    pdl.await_previous_kernel(spec.follows == "append")
+    pdl.await_previous_kernel(spec.follows_append)
     return tiles
 
 

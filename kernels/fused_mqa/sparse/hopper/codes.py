@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from fused_mqa.sm90 import ptx
 from fused_mqa.sm90.compat import async_load
 from fused_mqa.sparse.arguments import Keys
 from fused_mqa.sparse.hopper.operands import COPY, GROUPS, KEYS, SHARED, Share, is_key, key_rows
@@ -24,9 +25,6 @@ _SCALES = gl.constexpr(
 _WIDEN = gl.constexpr(
     "{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0xA280; prmt.b32 b, $2, 0, 0xB391; shl.b32 a, a, 4; shl.b32 b, b, 4; "
     "and.b32 $0, a, 0x87F087F0; and.b32 $1, b, 0x87F087F0; }"
-)
-_TO_HALVES = gl.constexpr(
-    "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
 )
 
 
@@ -85,7 +83,8 @@ def widen(pairs: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def to_halves(pairs: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The even pairs of columns and the odd ones, in float16. That takes a third of `widen`'s work, and keeps a NaN."""
-    return gl.inline_asm_elementwise(_TO_HALVES, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2)
+    code: gl.constexpr = ptx.widen_quad(True)
+    return gl.inline_asm_elementwise(code, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2)
 
 
 @gluon.jit
