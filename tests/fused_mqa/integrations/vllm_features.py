@@ -156,6 +156,7 @@ def serve(llm, lengths):
 def run_engine(feature, backend, arguments, model):
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.platforms import current_platform
 
     if feature.drafts:  # the model drafts for itself, so that most drafts are accepted
         drafts = {"method": "draft_model", "model": model, "num_speculative_tokens": feature.drafts}
@@ -171,6 +172,7 @@ def run_engine(feature, backend, arguments, model):
     del llm
     gc.collect()
     cleanup_dist_env_and_memory()
+    type(current_platform)._global_graph_pool = None  # which went with the engine's graphs
     return results
 
 
