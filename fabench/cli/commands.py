@@ -75,8 +75,9 @@ def sweep(
 
 
 def model(
-    name: str, *, out: Path | None, force: bool, resume: bool, engine: str = "transformers", **options: Any
-) -> int:
+    name: str, *, out: Path | None, force: bool, resume: bool, engine: str = "transformers",
+    budget: float | None = None, **options: Any,
+) -> int:  # fmt: skip
     from fabench.models.loading import SHAPES, has_random_weights  # loads torch and transformers
     from fabench.models.plan import model_suite
     from fabench.models.serving_plan import serving_suite
@@ -87,6 +88,7 @@ def model(
         suite = serving_suite(name, **serving, **{key: options[key] for key in keys})
     else:
         suite = model_suite(name, **options)
+    suite = suite.model_copy(update={"model_budget_s": budget})
     if name not in SHAPES and has_random_weights(name):
         _remark(f"{name} has no weights, so the model gets random ones")
     return sweep(suite, Selection(), out=out, force=force, resume=resume, device=options["device"])

@@ -150,6 +150,12 @@ main.add_command(advise)
 @click.option("--baseline", type=flags.MODEL_KERNEL, help="[default: fa3 on a Hopper GPU, else sdpa; vLLM: vllm-fa3]")
 @click.option("--dtype", type=flags.DTYPE, default="bf16", show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=6, show_default=True, help="Under 6 give no interval.")
+@click.option(
+    "--budget",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    metavar="SECONDS",
+    help="A case starts no further round after so long.",
+)
 @click.option("--min-speedup", type=click.FloatRange(0, 1e6), metavar="X", help="Gate on every speedup.")
 @click.option("--text", type=flags.PATH, metavar="FILE", help="Also measure the perplexity of this UTF-8 text.")
 @click.option("--context", metavar="N", callback=flags.context, help="Tokens in each window of --text.  [default: 2K]")

@@ -127,6 +127,7 @@ class Suite(Frozen):
     )
     energy: Boolean = Field(default=False, description="Also measure the energy of a call, in longer slices.")
     rounds: int = 6  # a whole model runs just so many, and attention alone more if it needs them
+    model_budget_s: float | None = None  # after which a whole model's case starts no further round
     engine_args: dict[str, Any] = {}  # of `vllm.LLM`, in `fabench model --engine vllm`
     deployment: Deployment | None = None  # from `fabench advise`
     kernels: dict[str, KernelSpec] = {}  # those that the suite defines; `kernel` also knows the built-in ones

@@ -117,6 +117,12 @@ def test_a_run_has_its_figures_with_intervals_and_can_be_gated(fabench, planned,
     assert row.count(" to ") == 4
 
 
+@pytest.mark.parametrize(("budget_s", "rounds"), [(1e-9, 1), (1000, 3)])
+def test_a_budget_ends_the_rounds_of_all_kernels_together(budget_s, rounds, planned, started):
+    records = measure(planned("--length", 20, "--rounds", 3, "--budget", budget_s, "--kernel", "fused"))
+    assert [len(record.samples_us) for record in records.values()] == [rounds] * 2
+
+
 def test_a_back_end_with_wrong_scores_is_wrong(planned, started, monkeypatch):
     options_of = step.options_of
     monkeypatch.setattr(step, "options_of", lambda *a: options_of(*a) | {"softmax_scale": 0.0})

@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import statistics
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -93,9 +94,12 @@ class ModelRun(CaseRun):
     def _orders(self) -> Iterator[list[str]]:
         """The kernels of each round, shuffled."""
         order, shuffler = list(self._figures), random.Random(0)
+        end = time.monotonic() + (self._suite.model_budget_s or math.inf)
         for _ in range(self._suite.rounds):
             shuffler.shuffle(order)
             yield order
+            if time.monotonic() > end:
+                return
 
     @contextmanager
     def _observed(self, model: LanguageModel, kernel: str) -> Iterator[None]:
