@@ -78,7 +78,9 @@ workloads:
       - {heads: 16, kv_heads: 8, head_dim: 256, softcap: 50}
       - {heads: 32, kv_heads: 32, head_dim: 96}
     kernels: [fused]
-    gates: &accurate
+    gates: &gates
+      - {kernel: fused, metric: speedup, min: 1.15, over: geomean}
+      - {kernel: fused, metric: speedup, min: 0.9}
       - {kernel: fused, metric: rel_error, max: 5e-3}
   # FA3 reads this cache only with q in e4m3. Ours stays in 16 bits.
   - name: fp8-cache
@@ -88,4 +90,4 @@ workloads:
       - {heads: 32, kv_heads: 8}
       - {heads: 16, kv_heads: 1}
     kernels: [fused]
-    gates: *accurate
+    gates: *gates
