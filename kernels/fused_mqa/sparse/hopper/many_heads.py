@@ -76,6 +76,12 @@ def many_heads_kernel(
     )
 
 
+@gluon.constexpr_function
+def _saves_l2(spec: gl.constexpr) -> bool:
+    """Keys of 16 bits that tokens do not share are the most traffic, so queries and outputs leave the L2 to them."""
+    return not spec.format and spec.block_tokens == 1
+
+
 @gluon.jit
 def _rows_of(call: _Call, turn: gl.tensor, rows: gl.tensor, spec: gl.constexpr) -> tuple[Place, gl.tensor]:
     """Each row's token and head. The head of a row past the last token does not exist."""
@@ -117,9 +123,10 @@ def _make_weights(
         async_copy.wait_group(0)
         fence_async_shared()
         barrier()
-        following = _query_rows(q, stride_token, stride_head, call, turn + 1, spec)
-        is_wanted = gl.full([ROWS], turn + 1 < call.turns, gl.int1, gl.SliceLayout(1, COPY))
-        prefetch(following, is_wanted, 1024 + 2 * spec.rope_dim, 16, EIGHTHS)
+        if not _saves_l2(spec):
+            following = _query_rows(q, stride_token, stride_head, call, turn + 1, spec)
+            is_wanted = gl.full([ROWS], turn + 1 < call.turns, gl.int1, gl.SliceLayout(1, COPY))
+            prefetch(following, is_wanted, 1024 + 2 * spec.rope_dim, 16, EIGHTHS)
         reference = gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW)
         top, total = reference, gl.zeros_like(reference)
         for block in range(done, end):
@@ -210,4 +217,5 @@ def _store(x: gl.tensor, first: gl.constexpr, call: _Call, turn: gl.tensor, spec
         destination(call.results, place, heads, call.splits, spec),
         gl.arange(0, 128, gl.SliceLayout(0, x.type.layout)),
     )
-    gl.store(rows[:, None] + first + columns[None, :], x, (heads < spec.heads)[:, None])
+    POLICY: gl.constexpr = "evict_first" if _saves_l2(spec) and call.results.partials is None else ""
+    gl.store(rows[:, None] + first + columns[None, :], x, (heads < spec.heads)[:, None], eviction_policy=POLICY)
