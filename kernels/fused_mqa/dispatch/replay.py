@@ -98,7 +98,8 @@ class Replay:
                 ends.append(len(recorded))
         places = {x: place for place, x in enumerate([*self.operands, *scratch, *lengths])}
         self.launches = [Repeat(launch, places) for launch in recorded]
-        self.scheduling = ends[0] if ends and stages.stages[0].kind == "schedule" else 0
+        launching = [(stage.kind, end) for stage, end in zip(stages.stages, ends, strict=True) if end]
+        self.scheduling = launching[0][1] if launching and launching[0][0] == "schedule" else 0
         """So many launches come first, and depend on the lengths alone."""
         sizes = [-(-x.numel() * x.itemsize // _ALIGNMENT) * _ALIGNMENT for x in scratch]
         *self._offsets, self.scratch_bytes = 0, *accumulate(sizes)

@@ -125,18 +125,27 @@ def test_a_replay_hands_the_driver_what_the_stages_would_at_a_new_length():
     assert in_compiler(replayed_and_staged)
 
 
-def planned_layers():
-    qkv, keywords = tensors_of_a_step(65, 2112, 2048)
+def planned_layers(dtype, tokens, longest):
+    def layer():
+        scales = {name: torch.ones(65, 2) for name in ["k_descale", "v_descale"] * (dtype == E4M3)}
+        return tensors_of_a_step(65, tokens, longest, dtype=dtype)[0], scales
+
+    (qkv, scales), (_, keywords) = layer(), tensors_of_a_step(65, tokens, longest)
     with as_gpu():
-        plan = plan_step(*qkv, **keywords, causal=True)
+        plan = plan_step(*qkv, **keywords, **scales, causal=True)
+
+        def run(*qkv, **given):
+            return plan.run(*qkv, **{name: x for name, x in given.items() if name not in keywords})
+
         for sinks in (None, torch.zeros(8), None):
-            qkv, _ = tensors_of_a_step(65, 2112, 2048)
-            planned = launched(lambda *qkv, sinks, **_: plan.run(*qkv, sinks=sinks), *qkv, **keywords, sinks=sinks)
-            assert planned == launched(partial(fused_mqa_kernel, causal=True), *qkv, **keywords, sinks=sinks)[1:]
+            qkv, scales = layer()
+            given = {**keywords, **scales, "sinks": sinks}
+            assert launched(run, *qkv, **given) == launched(partial(fused_mqa_kernel, causal=True), *qkv, **given)[1:]
 
 
-def test_a_plan_lists_its_work_once_and_each_layer_brings_its_own_addresses():
-    assert [kernel.name for kernel in in_compiler(planned_layers)] == LISTED[:1] + (LISTED[1:] + LISTED) * 3
+@pytest.mark.parametrize("shape", [(torch.bfloat16, 2112, 2048), (E4M3, 65 * 16, 16)], ids=["a chunk", "e4m3 drafts"])
+def test_a_plan_lists_its_work_once_and_each_layer_brings_its_own_addresses(shape):
+    assert [kernel.name for kernel in in_compiler(planned_layers, *shape)] == LISTED[:1] + (LISTED[1:] + LISTED) * 3
 
 
 def steps_after_warm_up(dtype, width, most):

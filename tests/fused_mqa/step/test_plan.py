@@ -16,6 +16,7 @@ STEPS = {
     "single tokens": Step([(1, 300), (1, 9), (0, 0)]),
     "a short window": replace(CHUNKS, options={"window_size": (40, 0), "return_softmax_lse": True}),
     "an e4m3 cache": Step([(1, 300), (2, 40)], cache_dtype=E4M3, dtype=torch.bfloat16),
+    "a chunk over e4m3": replace(CHUNKS, cache_dtype=E4M3, dtype=torch.bfloat16),
     "a copied chunk": Step([(130, 300), (1, 40)], cache_dtype=E4M3, dtype=torch.bfloat16),
     "not packed": Step([(2, 300), (2, 40)], packed=False, page_size=None),
 }
