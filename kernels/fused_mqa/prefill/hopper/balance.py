@@ -9,16 +9,13 @@ import triton
 import triton.language as tl
 
 # To change tiles, to store a partial result, to launch the merge, and for each part that it adds up.
-_TILE_COST, _PARTIAL_COST, _MERGE_COST, _PART_COST = map(tl.constexpr, (1.0, 1.0, 1.5, 0.03))
+_TILE_COST, _PARTIAL_COST, _MERGE_COST, _PART_COST = map(tl.constexpr, (1.0, 1.0, 1.5, 0.08))
 # The memory delivers blocks for this share of the SMs to work at full speed. Over e4m3, the widener is slower.
 _MEMORY_SHARE, _WIDENED_SHARE = tl.constexpr(0.5), tl.constexpr(0.9)
 # How fast a request of one tile reads while the memory keeps up.
 _STREAM_SPEED = tl.constexpr(0.9)
-# Beside chunks, no such tile should last for more than this share of the step. Only in a step of one round does a
-# tile shorter than the least span pay.
+# Beside chunks, no such tile should last for more than this share of the step.
 _TAIL_SHARE, _LEAST_SPAN = tl.constexpr(1 / 12), tl.constexpr(8.0)
-# Their partial results take at most this share of the room. More would cost more than a shorter tail saves.
-_STREAMS_ROOM = tl.constexpr(0.5)
 
 
 class Load(NamedTuple):
@@ -42,15 +39,6 @@ class Choice(NamedTuple):
     front_blocks: tl.tensor
 
 
-class _Left(NamedTuple):
-    """What the chunks leave to the requests of one tile."""
-
-    sms: tl.tensor
-    room: tl.tensor
-    merges: tl.tensor
-    """Whether the merge has work anyway."""
-
-
 @triton.jit
 def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, WIDENS: tl.constexpr) -> Choice:
     """There is `room` for so many rows of partial results."""
@@ -72,45 +60,28 @@ def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, 
     partials = tl.sum(tl.where(splits > 1, load.rows[None, :] * splits, 0), 1)
     parts = _splits(longest, span)
     slowest = tl.ceil(longest / parts) + _TILE_COST
-    time = tl.maximum(_in_rounds(work, typical, slowest, sms), (least_time + _TILE_COST + _PARTIAL_COST) * has_both)
+    time = tl.maximum(_in_rounds(work, typical, slowest, sms), least_time * has_both)
     time += tl.where(partials > 0, _MERGE_COST + _PART_COST * parts + partials / (128 * sms), 0)
-    reserved = _partial_rows(streams, load, least_time + _LEAST_SPAN)
-    is_best = way == tl.argmin(tl.where((partials == 0) | (partials + reserved <= room), time, float("inf")), 0)
+    is_best = way == tl.argmin(tl.where(partials <= room, time, float("inf")), 0)
 
-    stream_span, front = least_time, sms
+    stream_span, front = tl.maximum(least_time * _TAIL_SHARE, _LEAST_SPAN), sms
     if has_both:
-        chunk_tiles, chunk_partials = _picked(tl.sum(tiles[None, :] * splits, 1), is_best), _picked(partials, is_best)
-        left = _Left(sms - chunk_tiles, tl.minimum(room - chunk_partials, room * _STREAMS_ROOM), chunk_partials > 0)
-        stream_span = _stream_span(streams, load, least_time, _picked(slowest, is_best) - _TILE_COST, left, most_splits)
+        stream_span = tl.maximum(stream_span, tl.max(load.most) / most_splits)
+        # Longer tiles are better than a second round of a few.
+        spans = stream_span + least_time * way / 16
+        counts = tl.sum(
+            tl.where(streams[None, :], load.tiles[None, :] * _splits(load.most[None, :], spans[:, None]), 0), 1
+        )
+        fits = counts + _picked(tl.sum(tiles[None, :] * splits, 1), is_best) <= sms
+        stream_span += least_time * (tl.min(tl.where(fits, way, 16)) % 16) / 16
+        added = tl.sum(tl.where(streams & (load.most > stream_span), load.rows * _splits(load.most, stream_span), 0))
+        stream_span = tl.where(added + _picked(partials, is_best) <= room, tl.ceil(stream_span), 1e30)
         blocks = tl.ceil((tl.arange(0, 128) + 1) * (sms / 128))
         chunks = _in_rounds(_picked(work, is_best), _picked(typical, is_best), _picked(slowest, is_best), blocks)
         left_over = tl.maximum(streamed - chunks * tl.minimum((sms - blocks) * _STREAM_SPEED, bandwidth), 0)
         # Of choices that are about as good, the one with the most blocks shares the chunks' keys best in the L2.
         front = tl.cdiv((tl.argmin((chunks + left_over / bandwidth) * (1 - blocks * 1e-4), 0) + 1) * sms, 128)
     return Choice(has_both, _picked(span, is_best), stream_span, front)
-
-
-@triton.jit
-def _stream_span(
-    streams: tl.tensor, load: Load, least_time: tl.tensor, chunk_span: tl.tensor, left: _Left, most_splits: tl.tensor
-) -> tl.tensor:
-    """The shortest tiles that run in one round with the chunks', or else the usual ones; longer if room is short."""
-    longest, way = tl.max(tl.where(streams, load.most, 0)), tl.arange(0, 16)
-    least = tl.maximum(least_time * _TAIL_SHARE, longest / most_splits)
-    usual = tl.maximum(least, _LEAST_SPAN)
-    least = tl.maximum(least, tl.minimum(tl.maximum(chunk_span, tl.sqrt(_PART_COST * longest)), _LEAST_SPAN))
-    spans = tl.ceil(least + (usual + least_time - least) * way / 15)
-    splits = tl.where(streams[None, :], _splits(load.most[None, :], spans[:, None]), 0)
-    has_room = tl.sum(tl.where(splits > 1, load.rows[None, :] * splits, 0), 1) <= left.room
-    in_one_round = has_room & (tl.sum(load.tiles[None, :] * splits, 1) <= left.sms)
-    is_allowed = tl.where(tl.max(in_one_round.to(tl.int32)) > 0, in_one_round, has_room & (spans >= usual))
-    span = tl.min(tl.where(is_allowed, spans, longest))
-    return tl.where(left.merges | (longest > span + _PARTIAL_COST + _MERGE_COST), span, longest)
-
-
-@triton.jit
-def _partial_rows(streams: tl.tensor, load: Load, span: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(streams & (load.most > span), load.rows * _splits(load.most, span), 0))
 
 
 @triton.jit

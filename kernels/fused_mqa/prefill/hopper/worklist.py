@@ -23,7 +23,6 @@ from fused_mqa.sm90 import pdl
 
 REQUESTS = tl.constexpr(8)  # that one program enters
 MERGED_VALUES = tl.constexpr(1024)  # of the output, in one job of the merge kernel
-PARTS = tl.constexpr(4)  # that it loads at a time for each of them
 
 
 class Header(NamedTuple):
@@ -77,13 +76,6 @@ def holds_tile(table: tl.tensor, count: tl.tensor, request: tl.tensor, index: tl
 
 
 @triton.jit
-def lanes_per_row(splits: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """A job of the merge takes fewer rows as their parts grow more, so that it waits for the L2 as seldom."""
-    lanes = tl.where(splits > 4 * PARTS, 8, tl.where(splits > 2 * PARTS, 4, tl.where(splits > PARTS, 2, 1)))
-    return tl.minimum(lanes, MERGED_VALUES // spec.out_dim)
-
-
-@triton.jit
 def _load(
     batch: Batch, request: tl.tensor, head_sets: tl.tensor, left: tl.tensor, right: tl.tensor, spec: tl.constexpr
 ) -> Load:
@@ -119,8 +111,7 @@ def worklist_kernel(
     all_splits, all_ranks = balance.apply(choice, every)
     splits, ranks = balance.apply(choice, load)
     all_tiles, all_partials = every.tiles * all_splits, tl.where(all_splits > 1, every.rows * all_splits, 0)
-    all_lanes = every.rows * lanes_per_row(all_splits, spec)
-    all_jobs = tl.where(all_splits > 1, tl.cdiv(all_lanes, MERGED_VALUES // spec.out_dim), 0)
+    all_jobs = tl.where(all_splits > 1, tl.cdiv(every.rows, MERGED_VALUES // spec.out_dim), 0)
 
     is_earlier = other[None, :] < own[:, None]
     goes_first = (all_ranks[None, :] > ranks[:, None]) | ((all_ranks[None, :] == ranks[:, None]) & is_earlier)
