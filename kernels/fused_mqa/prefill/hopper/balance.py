@@ -62,7 +62,10 @@ def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, 
     slowest = tl.ceil(longest / parts) + _TILE_COST
     time = tl.maximum(_in_rounds(work, typical, slowest, sms), least_time * has_both)
     time += tl.where(partials > 0, _MERGE_COST + _PART_COST * parts + partials / (128 * sms), 0)
-    is_best = way == tl.argmin(tl.where(partials <= room, time, float("inf")), 0)
+    # Room is kept to split any request of one tile that would outlast the whole step.
+    longest_span = tl.ceil(tl.maximum(least_time + _LEAST_SPAN, tl.max(load.most) / most_splits))
+    kept = _partial_rows(streams, load, longest_span)
+    is_best = way == tl.argmin(tl.where(partials + kept <= room, time, float("inf")), 0)
 
     stream_span, front = tl.maximum(least_time * _TAIL_SHARE, _LEAST_SPAN), sms
     if has_both:
@@ -74,14 +77,19 @@ def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, 
         )
         fits = counts + _picked(tl.sum(tiles[None, :] * splits, 1), is_best) <= sms
         stream_span += least_time * (tl.min(tl.where(fits, way, 16)) % 16) / 16
-        added = tl.sum(tl.where(streams & (load.most > stream_span), load.rows * _splits(load.most, stream_span), 0))
-        stream_span = tl.where(added + _picked(partials, is_best) <= room, tl.ceil(stream_span), 1e30)
+        has_room = _partial_rows(streams, load, stream_span) + _picked(partials, is_best) <= room
+        stream_span = tl.where(has_room, tl.ceil(stream_span), tl.where(kept <= room, longest_span, 1e30))
         blocks = tl.ceil((tl.arange(0, 128) + 1) * (sms / 128))
         chunks = _in_rounds(_picked(work, is_best), _picked(typical, is_best), _picked(slowest, is_best), blocks)
         left_over = tl.maximum(streamed - chunks * tl.minimum((sms - blocks) * _STREAM_SPEED, bandwidth), 0)
         # Of choices that are about as good, the one with the most blocks shares the chunks' keys best in the L2.
         front = tl.cdiv((tl.argmin((chunks + left_over / bandwidth) * (1 - blocks * 1e-4), 0) + 1) * sms, 128)
     return Choice(has_both, _picked(span, is_best), stream_span, front)
+
+
+@triton.jit
+def _partial_rows(streams: tl.tensor, load: Load, span: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(streams & (load.most > span), load.rows * _splits(load.most, span), 0))
 
 
 @triton.jit
