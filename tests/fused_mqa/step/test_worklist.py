@@ -14,7 +14,6 @@ from fused_mqa.common.scores import Scores
 from fused_mqa.common.sequences import Tables
 from fused_mqa.common.tensors import View
 from fused_mqa.prefill.hopper import merge, tiling, worklist
-from fused_mqa.prefill.hopper.costs import costs_of
 from fused_mqa.prefill.hopper.tiling import PrefillShape
 from fused_mqa.prefill.hopper.worklist import Entry, Header
 from fused_mqa.sm90 import pdl
@@ -40,7 +39,7 @@ def listed(requests, heads, kv_heads=1, dim=128, most_splits=SMS, size=128):
     batch = Tables(cu_q=cu_q, k_ends=k_lens), count, int(cu_q[-1]), int(k_lens.max())
     table = torch.zeros(worklist.words(count), dtype=torch.int32)
     limits, programs = (UNBOUNDED, 0, SMS, ROOM, most_splits, 1000), (math.ceil(count / 8),)
-    worklist.worklist_kernel[programs](table, *batch, kv_heads, kv_heads, *limits, size, spec, costs_of(spec))
+    worklist.worklist_kernel[programs](table, *batch, kv_heads, kv_heads, *limits, size, spec)
     header, entries = Header(*table[: len(Header._fields)]), Entry(*table[len(Header._fields) :].view(-1, count))
     given = {"heads": heads, "kv_heads": kv_heads, "most_splits": most_splits, "q_lens": q_lens, "k_lens": k_lens}
     return SimpleNamespace(table=table, header=header, entries=entries, batch=batch, spec=spec, **given)

@@ -1,7 +1,6 @@
 """How a step's work is spread over the SMs: which keys are split, and how many SMs work at the front of the `worklist`.
 
-A *stream* is a request of one tile for each head set, in a step that also has longer ones. All others count as chunks.
-Each kind can be split in 16 ways, and the pair of ways that `costs` finds quickest is taken.
+Each choice is weighed by when the last SM would finish. Times count in that of one tile over one block of keys.
 """
 
 from typing import NamedTuple
@@ -9,125 +8,110 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fused_mqa.prefill.hopper.costs import Totals, in_rounds, step_time, typical
-from fused_mqa.prefill.hopper.load import Load, Step, load_of
-
-_WAYS = tl.constexpr(16)
-_WEIGHED = tl.constexpr(512)  # requests, whose ways fit the registers
+# To change tiles, to store a partial result, to launch the merge, and for each part that it adds up.
+_TILE_COST, _PARTIAL_COST, _MERGE_COST, _PART_COST = map(tl.constexpr, (1.0, 1.0, 1.5, 0.08))
 # The memory delivers blocks for this share of the SMs to work at full speed. Over e4m3, the widener is slower.
 _MEMORY_SHARE, _WIDENED_SHARE = tl.constexpr(0.5), tl.constexpr(0.9)
-# How fast a stream reads while the memory keeps up.
+# How fast a request of one tile reads while the memory keeps up.
 _STREAM_SPEED = tl.constexpr(0.9)
+# Beside chunks, no such tile should last for more than this share of the step.
+_TAIL_SHARE, _LEAST_SPAN = tl.constexpr(1 / 12), tl.constexpr(8.0)
 
 
-class Limits(NamedTuple):
-    sms: tl.tensor
-    room: tl.tensor
-    """For so many rows of partial results."""
-    most_splits: tl.tensor
+class Load(NamedTuple):
+    """Of each request, before it is split."""
+
+    slots: tl.tensor
+    """The tiles of one head set."""
+    tiles: tl.tensor
+    rows: tl.tensor
+    most: tl.tensor
+    """The blocks of its longest tile."""
+    mean: tl.tensor
 
 
 class Choice(NamedTuple):
-    has_streams: tl.tensor
+    has_both: tl.tensor
+    """Whether there are chunks and also requests of one tile. If not, everything counts as a chunk."""
     span: tl.tensor
-    """The most blocks in a tile of a chunk, and of a stream."""
+    """The most blocks in a tile of a chunk, and of another request."""
     stream_span: tl.tensor
+    front_blocks: tl.tensor
 
 
 @triton.jit
-def choose(step: Step, load: Load, limits: Limits, spec: tl.constexpr, costs: tl.constexpr) -> Choice:
-    """`load` is that of all the requests."""
-    has_streams = (tl.max(load.slots) > 1) & (tl.max((load.slots == 1).to(tl.int32)) > 0)
-    spans, chunks = _ways(step, load, has_streams, limits, spec, costs, False)
-    stream_spans, streams = _ways(step, load, has_streams, limits, spec, costs, True)
-    chunks, streams = _along(chunks, 0), _along(streams, 1)
-    blocks_read = step.kv_heads * tl.sum(tl.where(load.slots > 0, load.most, 0))
-    time = step_time(chunks, streams, blocks_read, limits.sms, costs)
-    time = tl.where(chunks.partial_rows + streams.partial_rows <= limits.room, time, float("inf"))
-    best, way = tl.argmin(time.reshape(_WAYS * _WAYS), 0), tl.arange(0, _WAYS)
-    span = tl.sum(tl.where(way == best // _WAYS, spans, 0))
-    return Choice(has_streams, span, tl.sum(tl.where(way == best % _WAYS, stream_spans, 0)))
+def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, WIDENS: tl.constexpr) -> Choice:
+    """There is `room` for so many rows of partial results."""
+    has_both = (tl.max(load.slots) > 1) & (tl.max((load.slots == 1).to(tl.int32)) > 0)
+    streams, bandwidth = has_both & (load.slots == 1), sms * (_WIDENED_SHARE if WIDENS else _MEMORY_SHARE)
+    tiles, most = tl.where(streams, 0, load.tiles).to(tl.float32), tl.where(streams, 1.0, load.most)
+    streamed, chunked = tl.sum(tl.where(streams, load.tiles * load.most, 0)), tl.sum(tiles * most)
+    least_time = tl.maximum(streamed / bandwidth, (streamed + chunked) / sms)
+
+    # Eight ways cut the longest tile into 1 to 8 parts. The others aim at one round of tiles, or two, with some slack.
+    longest, way = tl.max(most), tl.arange(0, 16)
+    share = tl.maximum(chunked / sms, tl.sqrt(_PART_COST * longest))  # shorter parts cost the merge more than they save
+    even = share * (1 + 0.07 * (way % 4) * (way % 4)) / (1 + way // 12)
+    span = tl.ceil(tl.maximum(tl.where(way < 8, longest / (way + 1), even), longest / most_splits) - 0.01)
+    splits = _splits(most[None, :], span[:, None])
+    each = load.mean[None, :] / splits + tl.where(splits > 1, _TILE_COST + _PARTIAL_COST, _TILE_COST)
+    work = tl.sum(tiles[None, :] * splits * each, 1)
+    typical = tl.maximum(tl.sum(tiles[None, :] * splits * each * each, 1), 1.0) / tl.maximum(work, 1.0)
+    partials = tl.sum(tl.where(splits > 1, load.rows[None, :] * splits, 0), 1)
+    parts = _splits(longest, span)
+    slowest = tl.ceil(longest / parts) + _TILE_COST
+    time = tl.maximum(_in_rounds(work, typical, slowest, sms), least_time * has_both)
+    time += tl.where(partials > 0, _MERGE_COST + _PART_COST * parts + partials / (128 * sms), 0)
+    # Room is kept to split any request of one tile that would outlast the whole step.
+    longest_span = tl.ceil(tl.maximum(least_time + _LEAST_SPAN, tl.max(load.most) / most_splits))
+    kept = _partial_rows(streams, load, longest_span)
+    is_best = way == tl.argmin(tl.where(partials + kept <= room, time, float("inf")), 0)
+
+    stream_span, front = tl.maximum(least_time * _TAIL_SHARE, _LEAST_SPAN), sms
+    if has_both:
+        stream_span = tl.maximum(stream_span, tl.max(load.most) / most_splits)
+        # Longer tiles are better than a second round of a few.
+        spans = stream_span + least_time * way / 16
+        counts = tl.sum(
+            tl.where(streams[None, :], load.tiles[None, :] * _splits(load.most[None, :], spans[:, None]), 0), 1
+        )
+        fits = counts + _picked(tl.sum(tiles[None, :] * splits, 1), is_best) <= sms
+        stream_span += least_time * (tl.min(tl.where(fits, way, 16)) % 16) / 16
+        has_room = _partial_rows(streams, load, stream_span) + _picked(partials, is_best) <= room
+        stream_span = tl.where(has_room, tl.ceil(stream_span), tl.where(kept <= room, longest_span, 1e30))
+        blocks = tl.ceil((tl.arange(0, 128) + 1) * (sms / 128))
+        chunks = _in_rounds(_picked(work, is_best), _picked(typical, is_best), _picked(slowest, is_best), blocks)
+        left_over = tl.maximum(streamed - chunks * tl.minimum((sms - blocks) * _STREAM_SPEED, bandwidth), 0)
+        # Of choices that are about as good, the one with the most blocks shares the chunks' keys best in the L2.
+        front = tl.cdiv((tl.argmin((chunks + left_over / bandwidth) * (1 - blocks * 1e-4), 0) + 1) * sms, 128)
+    return Choice(has_both, _picked(span, is_best), stream_span, front)
 
 
 @triton.jit
-def _ways(
-    step: Step, load: Load, has_streams: tl.tensor, limits: Limits, spec: tl.constexpr, costs: tl.constexpr,
-    STREAMS: tl.constexpr,
-) -> tuple[tl.tensor, Totals]:  # fmt: skip
-    """For each way to split the chunks, or the streams: the most blocks in a tile, and what the tiles add up to."""
-    most = tl.where(_is_stream(has_streams, load) == STREAMS, load.most * (load.slots > 0), 0)
-    longest, tall = tl.max(most), tl.max(tl.where(load.is_tall, most, 0))
-    spans = _spans(longest, tl.sum(load.tiles * most), limits)
-    slowest = tl.maximum(
-        tl.where(longest > 0, spans * costs.block + costs.tile, 0),
-        tl.where(tall > 0, tl.minimum(spans, tall) * costs.tall_block + costs.tall_tile, 0),
-    )
-    count, work, squares, partial_rows = spans * 0, spans * 0, spans * 0, spans * 0
-    for first in range(0, tl.where(longest > 0, step.batch.count, 0), _WEIGHED):
-        some = load if load.most.shape[0] <= _WEIGHED else load_of(step, first + tl.arange(0, _WEIGHED), spec)
-        is_member = (_is_stream(has_streams, some) == STREAMS).to(tl.float32)
-        splits = _splits(some.most[:, None], spans[None, :])
-        each = (some.mean * tl.where(some.is_tall, costs.tall_block, costs.block))[:, None] / splits
-        each += tl.where(some.is_tall, costs.tall_tile, costs.tile)[:, None]
-        tiles = (some.tiles * is_member)[:, None] * splits
-        count += tl.sum(tiles, 0)
-        work += tl.sum(tiles * each, 0)
-        squares += tl.sum(tiles * each * each, 0)
-        partial_rows += tl.sum(tl.where(splits > 1, (some.rows * is_member)[:, None] * splits, 0), 0)
-    return spans, Totals(count, work, squares, slowest, _splits(longest, spans), partial_rows)
-
-
-@triton.jit
-def _spans(longest: tl.tensor, blocks: tl.tensor, limits: Limits) -> tl.tensor:
-    """Eight ways cut the longest tile into 1 to 8 parts.
-
-    The others rise in equal ratios until the tiles fill one round, or more parts would cost the merge too much.
-    """
-    way, filling = tl.arange(0, _WAYS), longest * limits.sms / tl.maximum(blocks, 1.0)
-    top = tl.maximum(tl.minimum(filling, 2 * tl.sqrt(longest)), 16.0)
-    parts = tl.where(way < 8, way + 1.0, tl.floor(8 * tl.exp2(tl.log2(top / 8) * (way - 7) / 8) + 0.5))
-    return _splits(longest, tl.minimum(parts, limits.most_splits))
-
-
-@triton.jit
-def _is_stream(has_streams: tl.tensor, load: Load) -> tl.tensor:
-    return has_streams & (load.slots == 1)
-
-
-@triton.jit
-def _along(x: Totals, axis: tl.constexpr) -> Totals:
-    other: tl.constexpr = 1 - axis
-    return Totals(
-        tl.expand_dims(x.count, other), tl.expand_dims(x.work, other), tl.expand_dims(x.squares, other),
-        tl.expand_dims(x.slowest, other), tl.expand_dims(x.parts, other), tl.expand_dims(x.partial_rows, other),
-    )  # fmt: skip
+def _partial_rows(streams: tl.tensor, load: Load, span: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(streams & (load.most > span), load.rows * _splits(load.most, span), 0))
 
 
 @triton.jit
 def apply(choice: Choice, load: Load) -> tuple[tl.tensor, tl.tensor]:
     """Each request's splits, and its rank in the list: its tiles' blocks, negative if it is taken from the back."""
-    is_stream = _is_stream(choice.has_streams, load)
-    splits = _splits(load.most, tl.where(is_stream, choice.stream_span, choice.span))
-    return splits.to(tl.int32), tl.where(is_stream, -1, 1) * _splits(load.most, splits)
-
-
-@triton.jit
-def front_blocks(load: Load, splits: tl.tensor, ranks: tl.tensor, sms: tl.tensor, WIDENS: tl.constexpr) -> tl.tensor:
-    """Enough for the chunks to end with the streams.
-
-    Times count in that of a tile over one block. A change of tiles takes as long, and so does a partial result.
-    """
-    bandwidth = sms * (_WIDENED_SHARE if WIDENS else _MEMORY_SHARE)
-    streamed = tl.sum(tl.where(ranks < 0, load.tiles * load.most, 0))
-    count, each = tl.where(ranks < 0, 0, load.tiles * splits), load.mean / splits + tl.where(splits > 1, 2, 1)
-    work, blocks = tl.sum(count * each), tl.ceil((tl.arange(0, 128) + 1) * (sms / 128))
-    chunks = in_rounds(work, typical(work, tl.sum(count * each * each)), tl.max(ranks) + 1, blocks)
-    left_over = tl.maximum(streamed - chunks * tl.minimum((sms - blocks) * _STREAM_SPEED, bandwidth), 0)
-    # Of choices that are about as good, the one with the most blocks shares the chunks' keys best in the L2.
-    return tl.cdiv((tl.argmin((chunks + left_over / bandwidth) * (1 - blocks * 1e-4), 0) + 1) * sms, 128)
+    streams = choice.has_both & (load.slots == 1)
+    splits = _splits(load.most, tl.where(streams, choice.stream_span, choice.span))
+    return splits.to(tl.int32), tl.where(streams, -1, 1) * _splits(load.most, splits)
 
 
 @triton.jit
 def _splits(most: tl.tensor, span: tl.tensor) -> tl.tensor:
     """`most / span`, rounded up, for whole numbers. The half keeps the division's error from mattering."""
     return tl.maximum(tl.ceil((most - 0.5) / span), 1.0)
+
+
+@triton.jit
+def _in_rounds(work: tl.tensor, typical: tl.tensor, slowest: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Tiles of one length run in rounds. Unequal ones fill each other's gaps, as their weighted mean allows for."""
+    return tl.maximum(tl.ceil(work / (blocks * typical) - 0.001) * typical, slowest)
+
+
+@triton.jit
+def _picked(x: tl.tensor, is_best: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(is_best, x, 0))

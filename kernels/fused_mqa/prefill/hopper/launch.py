@@ -20,7 +20,6 @@ from fused_mqa.common.tensors import View
 from fused_mqa.config import UnsupportedError
 from fused_mqa.formats.operands import Operands
 from fused_mqa.prefill.hopper import merge, worklist
-from fused_mqa.prefill.hopper.costs import costs_of
 from fused_mqa.prefill.hopper.kernel import prefill_kernel, registers
 from fused_mqa.prefill.hopper.tiling import ROWS, PrefillSpec, Tiles
 from fused_mqa.prefill.target import Target
@@ -111,8 +110,7 @@ class WorkList:
         self._floats = merge.ROOM.value * (spec.out_dim + 2)
         self._most_splits, self._blocks_in_l2 = problem.options.num_splits or sms, launch.keys_in_l2 // spec.block_k
         self._head_sets = problem.heads // spec.packed_heads, problem.kv_heads
-        constants = size, spec, costs_of(spec)
-        listing = kernel(worklist.worklist_kernel, *constants, launch_pdl=True, num_warps=_LIST_WARPS[size])
+        listing = kernel(worklist.worklist_kernel, size, spec, launch_pdl=True, num_warps=_LIST_WARPS[size])
         self._list = listing[(cdiv(count, worklist.REQUESTS.value),)]
         merging = kernel(merge.merge_kernel, problem.v_dim, size, spec, launch_pdl=True, num_stages=1)
         self._merge = merging[(sms * _MERGING_PER_SM,)]

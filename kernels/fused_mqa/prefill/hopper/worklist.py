@@ -14,10 +14,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fused_mqa.common import sequences
+from fused_mqa.common.mask import highest_key, lowest_key
 from fused_mqa.common.sequences import SIZES, Batch, Tables
 from fused_mqa.prefill.hopper import balance
-from fused_mqa.prefill.hopper.balance import Limits
-from fused_mqa.prefill.hopper.load import Step, load_of
+from fused_mqa.prefill.hopper.balance import Load
 from fused_mqa.sm90 import pdl
 
 REQUESTS = tl.constexpr(8)  # that one program enters
@@ -74,19 +75,39 @@ def holds_tile(table: tl.tensor, count: tl.tensor, request: tl.tensor, index: tl
     return (request < count) & (index >= entry.first_tile) & (index < entry.first_tile + entry.tiles)
 
 
+@triton.jit
+def _load(
+    batch: Batch, request: tl.tensor, head_sets: tl.tensor, left: tl.tensor, right: tl.tensor, spec: tl.constexpr
+) -> Load:
+    known = tl.minimum(request, batch.count - 1)
+    q_len, k_len = sequences.queries(batch, known).length, sequences.keys(batch, known).length
+    rows = tl.where(request < batch.count, q_len * spec.packed_heads, 0)
+    slots = tl.cdiv(rows, 64 * spec.warpgroups)
+    last, first = _seen(k_len - 1, k_len, left, right, spec), _seen(k_len - q_len, k_len, left, right, spec)
+    most = tl.where(slots > 0, tl.maximum(first, last), 1.0)
+    return Load(slots, slots * head_sets, rows * head_sets, most, (first + last) * 0.5)
+
+
+@triton.jit
+def _seen(diagonal: tl.tensor, k_len: tl.tensor, left: tl.tensor, right: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    first = tl.maximum(lowest_key(diagonal, left, spec.mask), 0)
+    end = tl.minimum(highest_key(diagonal, right, spec.mask) + 1, k_len)
+    return tl.maximum(tl.cdiv(end, spec.block_k) - first // spec.block_k, 1).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=[*SIZES, "head_sets", "kv_heads", "left", "right", "sms", "room", "most_splits", "in_l2"])
 def worklist_kernel(
     table: tl.tensor, tables: Tables, count: tl.tensor, q_rows: tl.tensor, k_rows: tl.tensor, head_sets: tl.tensor,
     kv_heads: tl.tensor, left: tl.tensor, right: tl.tensor, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor,
-    in_l2: tl.tensor, size: tl.constexpr, spec: tl.constexpr, costs: tl.constexpr,
+    in_l2: tl.tensor, size: tl.constexpr, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program weighs all the requests, of which there are at most `size`, and enters its own."""
     pdl.await_previous_kernel(True)
     pdl.release_next_kernel(True)
-    step, other = Step(Batch(tables, count, q_rows, k_rows), head_sets, kv_heads, left, right), tl.arange(0, size)
+    batch, other = Batch(tables, count, q_rows, k_rows), tl.arange(0, size)
     own = tl.program_id(0) * REQUESTS + tl.arange(0, REQUESTS)
-    every, load = load_of(step, other, spec), load_of(step, own, spec)
-    choice = balance.choose(step, every, Limits(sms, room, most_splits), spec, costs)
+    every, load = _load(batch, other, head_sets, left, right, spec), _load(batch, own, head_sets, left, right, spec)
+    choice = balance.choose(every, sms, room, most_splits, spec.e4m3_stages > 0)
     all_splits, all_ranks = balance.apply(choice, every)
     splits, ranks = balance.apply(choice, load)
     all_tiles, all_partials = every.tiles * all_splits, tl.where(all_splits > 1, every.rows * all_splits, 0)
@@ -107,9 +128,7 @@ def worklist_kernel(
     for field in tl.static_range(len(entry)):
         tl.store(table + _HEADER + field * count + own, entry[field], own < count)
     if tl.program_id(0) == 0:
-        tiles, front_blocks = tl.sum(all_tiles), sms
-        if choice.has_streams & (tiles > sms):
-            front_blocks = balance.front_blocks(every, all_splits, all_ranks, sms, spec.e4m3_stages > 0)
-        header = Header(0, 0, tiles, front_blocks, tl.sum(all_jobs))
+        tiles = tl.sum(all_tiles)
+        header = Header(0, 0, tiles, tl.where(tiles > sms, choice.front_blocks, sms), tl.sum(all_jobs))
         for field in tl.static_range(len(header)):
             tl.store(table + field, header[field])
