@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fused_mqa import fused_mqa_kernel, reference
+from fused_mqa.call.features import WEIGHING
 from fused_mqa.common import devices
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
@@ -146,11 +147,7 @@ def test_decode_matches_the_reference(case, on_path, device, draw, ints, assert_
     out, lse = fused_mqa_kernel(q, k_cache, v_cache, **arguments)
 
     assert out.dtype == (BF16 if case.dtype == FP8 else case.dtype)
-    masks = {
-        n: x
-        for n, x in case.options.items()
-        if n in ("causal", "window_size", "softcap", "softmax_scale", "attention_chunk")
-    }
+    masks = {name: x for name, x in case.options.items() if name in WEIGHING}
     seen_q = seen_q * descales["q"].repeat_interleave(heads // kv_heads, 2)
     for b, row in enumerate(rows):
         if case.lengths[b] + case.new > case.capacity:

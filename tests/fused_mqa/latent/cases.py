@@ -6,11 +6,11 @@ from itertools import accumulate, pairwise
 import torch
 
 from fused_mqa import reference
+from fused_mqa.call.features import WEIGHING
 from fused_mqa.common import devices
 
 SMS = devices.limits(torch.device("cuda" if torch.cuda.is_available() else "cpu")).sms
 E4M3 = torch.float8_e4m3fn
-_MASKS = ("causal", "window_size", "softcap", "softmax_scale", "attention_chunk")
 
 
 @dataclass
@@ -150,7 +150,7 @@ class Call:
 
     def expected(self):
         """In float64: the output as [tokens, heads, dim], and the LSE as [heads, tokens]."""
-        masks = {name: x for name, x in self.case.options.items() if name in _MASKS}
+        masks = {name: x for name, x in self.case.options.items() if name in WEIGHING}
         out = self.q.new_zeros(*self.q.shape[:2], self.v.shape[3], dtype=torch.float64)
         lse = out.new_full(out.shape[1::-1], -torch.inf)
         for b, (row, span, (start, end)) in enumerate(zip(self.places, self.spans, pairwise(self.starts), strict=True)):

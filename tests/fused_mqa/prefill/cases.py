@@ -8,10 +8,10 @@ import torch
 
 import fused_mqa
 from fused_mqa import KernelConfig, reference
+from fused_mqa.call.features import WEIGHING
 
 PATHS = ["portable", pytest.param("hopper", marks=pytest.mark.hopper)]
 PRECISIONS = {"16bit": {}, "fp8": {"fp8": True}, "qk8": {"qk_int8": True}}
-MASK_OPTIONS = ("causal", "softmax_scale", "window_size", "attention_chunk", "sinks", "softcap")
 # The codes round each weight to a quarter of an octave, which on flat scores is 5.5% of the result.
 FP8_KERNEL_ERROR = 0.075
 # A value that lies half way between two integers may round one way in the kernel, and the other in `round_trip`.
@@ -131,7 +131,7 @@ def pytorch_attention(
 
 def check(out, lse, q, k, v, **options):
     """16 bits must stay within twice PyTorch's error, and 8 bits near exact attention over its rounded inputs."""
-    mask = {name: options[name] for name in MASK_OPTIONS if name in options}
+    mask = {name: options[name] for name in WEIGHING if name in options}
     exact, exact_lse = exact_attention(q, k, v, return_softmax_lse=True, **mask)
     assert out.shape == (*q.shape[:3], v.shape[3]) and out.dtype == q.dtype
     assert out.isfinite().all()
@@ -143,7 +143,7 @@ def check(out, lse, q, k, v, **options):
         assert rel_error(out, exact) <= (FP8_KERNEL_ERROR if fp8 else 0.02)
         assert ((out - exact).norm(dim=-1) <= 0.25 * exact.norm(dim=-1) + 1e-6).all()
     elif eight_bit:
-        rounding = {name: options[name] for name in options.keys() - {"fp8", *MASK_OPTIONS[:-1]}}
+        rounding = {name: options[name] for name in options.keys() - ({"fp8", *WEIGHING} - {"softcap"})}
         rounded = exact_attention(*fused_mqa.round_trip(q, k, v, fp8=fp8, **rounding), **mask)
         assert rel_error(out, rounded) <= (FP8_KERNEL_ERROR if fp8 else 2 * torch.finfo(q.dtype).eps + INT8_TIES)
         row = (-1,) if v.shape[-1] >= 64 else (-2, -1)  # a few values alone may all be near 0 by chance

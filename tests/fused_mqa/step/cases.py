@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 
 from fused_mqa import fused_mqa_kernel, reference
+from fused_mqa.call.features import WEIGHING
 from fused_mqa.prefill.staging import LEAST_TOKENS
 
 E4M3 = torch.float8_e4m3fn
-MASKS = ("causal", "window_size", "softcap", "softmax_scale", "attention_chunk", "sinks")
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Step:
     def check(self, out, lse, q, k, v, keywords):
         if not self.packed:
             out, lse, q = out.flatten(0, 1), None if lse is None else lse.transpose(0, 1).flatten(1), q.flatten(0, 1)
-        masks, start = {name: keywords[name] for name in MASKS if name in keywords}, 0
+        masks, start = {name: keywords[name] for name in WEIGHING if name in keywords}, 0
         for b, (q_len, k_len) in enumerate(self.requests):
             rows, table = slice(start, start + q_len), keywords.get("page_table")
             stored = [reference.read_cache(x, b, self.leftpad + k_len, table)[self.leftpad :] for x in (k, v)]
