@@ -9,6 +9,7 @@ import torch
 
 from fused_mqa import reference
 from fused_mqa.api import attention, prefill_problem
+from fused_mqa.call.features import WEIGHING
 from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3
 from fused_mqa.common import devices
@@ -18,7 +19,6 @@ from fused_mqa.formats import codes, rotation
 from fused_mqa.formats.prepare import prepare
 from fused_mqa.kv_cache import KVCache
 
-_MASK_OPTIONS = ("causal", "softmax_scale", "window_size", "softcap")
 _ROTARY_OPTIONS = ("rotary_cos", "rotary_sin", "rotary_interleaved")
 _SETTINGS: dict[str, dict[str, Any]] = {
     "FP8": {"fp8": True, "iterations": 1},
@@ -68,10 +68,10 @@ def choose_precision(
     With `cache` it tries the formats of a `KVCache` that holds k and v instead: int4, k8v4, int8 and 16 bits.
 
     The error is the L2 norm of the difference from float64 over that of the result, on `rows` query positions.
-    `options` are the mask, scale and RoPE keywords of `attention`. It runs the kernels and waits for them, so call it
+    `options` are the mask, score and RoPE keywords of `attention`. It runs the kernels and waits for them, so call it
     once for a layer, not in each step.
     """
-    if unknown := options.keys() - {*_MASK_OPTIONS, *_ROTARY_OPTIONS}:
+    if unknown := options.keys() - {*WEIGHING, *_ROTARY_OPTIONS}:
         raise TypeError(f"choose_precision takes no {', '.join(sorted(unknown))}")
     if not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
         raise ValueError(f"tolerance must be a positive number, not {tolerance!r}")

@@ -175,6 +175,18 @@ def test_choose_precision_takes_the_smallest_cache_within_the_tolerance(device):
     assert error == pytest.approx(choice.error)
 
 
+@pytest.mark.parametrize("cache", [False, True])
+def test_choose_precision_measures_under_chunks_and_sinks(cache, device):
+    q, k, v = Case(4, 40).tensors(device)
+    options = {"causal": True, "attention_chunk": 16, "sinks": torch.full([q.shape[2]], 2.0, device=device)}
+    choice = choose_precision(q, k, v, tolerance=0.5, cache=cache, **options)
+    if cache:
+        out = KVCache(*k.shape, dtype=k.dtype, device=device, **choice.options).attend(q, k, v, **options)
+    else:
+        out = attention(q, k, v, **options, **choice.options)
+    assert choice.error == pytest.approx(rel_error(out, exact_attention(q, k, v, **options)))
+
+
 @pytest.mark.parametrize("options", [{"tolerance": 0}, {"tolerance": 0.1, "rows": 0}, {"tolerance": 0.1, "fp8": True}])
 def test_choose_precision_names_a_bad_argument(options, device):
     with pytest.raises((TypeError, ValueError), match=list(options)[-1]):
