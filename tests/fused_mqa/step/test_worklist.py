@@ -77,7 +77,7 @@ def test_no_tile_holds_up_a_step_and_the_partial_results_fit(seed):
     assert_is_whole(step)
     splits, blocks = step.entries.splits, -(-step.k_lens // KEYS)
     even_share = (step.entries.slots * blocks).sum() / SMS
-    assert (blocks / splits).max() <= 2 * even_share + 8
+    assert (blocks / splits).max() <= 1.5 * even_share + 8
 
 
 @pytest.mark.parametrize("most_splits", [1, 3, SMS])
@@ -98,7 +98,7 @@ def test_a_small_step_takes_one_round_of_short_tiles():
     assert step.entries.tiles.sum() <= SMS and (step.k_lens / step.entries.splits).max() <= 5 * KEYS
 
 
-@pytest.mark.parametrize(("dim", "splits"), [(128, 3), (128, 7), (64, 13), (256, 16)])
+@pytest.mark.parametrize(("dim", "splits"), [(128, 3), (128, 7), (64, 13), (256, 16), (128, 36), (256, 36)])
 def test_the_merge_adds_up_any_number_of_parts(dim, splits):
     heads, generator = 3, torch.Generator().manual_seed(0)
     step = listed([(3, 100_000), (1, 100), (2, 100_000)], heads, dim=dim, most_splits=splits)
