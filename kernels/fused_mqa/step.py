@@ -145,6 +145,8 @@ class StepPlan:
         """None if a run is to be an ordinary call."""
         if is_rerouted() or (stages := call.stages(problem)) is None or not stages.only_launches(problem):
             return None
+        if stages.copies_keys:  # into so much memory that a plan should not hold it
+            return None
         with devices.current(self._device):
             out, lse = stages.allocate(problem)
             if (replay := call.replay(problem, out, lse)) is None:

@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,15 +18,14 @@ class Operand:
     It is no tensor, so a PyTorch operation on it, which a repeat would leave out, raises.
     """
 
-    __slots__ = ("_scratch", "_strides", "device", "dtype", "itemsize", "pointer", "shape")
+    __slots__ = ("_strides", "device", "dtype", "itemsize", "made", "pointer", "shape")
 
     def __init__(
         self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device, strides: Any = None, pointer: int = 0,
-        scratch: list["Operand"] | None = None,
+        made: "Made | None" = None,
     ) -> None:  # fmt: skip
-        """`scratch` collects what `new_empty` makes."""
         self.shape, self.dtype, self.device, self.itemsize = tuple(shape), dtype, device, dtype.itemsize
-        self._strides, self.pointer, self._scratch = strides or _dense(shape), pointer, scratch
+        self._strides, self.pointer, self.made = strides or _dense(shape), pointer, made
 
     def data_ptr(self) -> int:
         return self.pointer
@@ -49,10 +48,42 @@ class Operand:
         return self
 
     def new_empty(self, shape: Any, dtype: torch.dtype | None = None) -> "Operand":
-        assert self._scratch is not None
-        shape = [shape] if isinstance(shape, int) else shape
-        self._scratch.append(new := Operand(shape, dtype or self.dtype, self.device, scratch=self._scratch))
+        assert self.made
+        new = Operand([shape] if isinstance(shape, int) else shape, dtype or self.dtype, self.device, made=self.made)
+        self.made.scratch.append(new)
         return new
+
+    def transpose(self, one: int, other: int) -> "Operand":
+        axes = [{one: other, other: one}.get(axis, axis) for axis in range(len(self.shape))]
+        return self._view([self.shape[axis] for axis in axes], [self._strides[axis] for axis in axes], 0)
+
+    def unbind(self) -> list["Operand"]:
+        return [self._view(self.shape[1:], self._strides[1:], i * self._strides[0]) for i in range(self.shape[0])]
+
+    def _view(self, shape: Sequence[int], strides: Sequence[int], start: int) -> "Operand":
+        if not self.made or self not in self.made.scratch:
+            raise TypeError("only scratch memory has views")
+        view = Operand(shape, self.dtype, self.device, tuple(strides), start * self.itemsize, self.made)
+        self.made.views[view] = self, view.pointer
+        return view
+
+
+class Made(NamedTuple):
+    """The operands that stages have added to a call's own."""
+
+    scratch: list[Operand]
+    views: dict[Operand, tuple[Operand, int]]
+    """Each begins so many bytes into one of `scratch`."""
+    fetched: dict[Operand, Callable[[], torch.Tensor]]
+
+
+def fetched(beside: Any, fetch: Callable[[], torch.Tensor]) -> Any:
+    """A tensor that the library keeps, for a launch that also gets the tensor `beside`. Each repeat fetches it anew."""
+    x = fetch()
+    if not (isinstance(beside, Operand) and beside.made):
+        return x
+    beside.made.fetched[operand := without_memory(x)] = fetch
+    return operand
 
 
 class Length:

@@ -45,6 +45,7 @@ class Stages:
         self._runs = [stage.run for stage in self.stages]
         q, out = problem.q, problem.out
         has_prefill = [isinstance(choice, InPlace | Copied) for choice in route]
+        self.copies_keys = any(isinstance(choice, Copied) for choice in route)
         self._writes_out = out is not None and (
             (is_aligned(out) or not any(has_prefill)) and (out.is_contiguous() or all(has_prefill))
         )

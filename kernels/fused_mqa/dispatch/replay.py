@@ -1,6 +1,6 @@
 """A plan's launches with all their arguments made, so that a call only puts in its addresses and its lengths.
 
-Those are a list of numbers: the addresses of `tensors_of` the call, then of the scratch memory, then its `varying`.
+Those are a list of numbers: the addresses of `tensors_of` the call, then of what its stages `Made`, then its `varying`.
 """
 
 import copy
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fused_mqa.call.problem import Problem
 from fused_mqa.common.launcher import Recorded
-from fused_mqa.common.recording import Length, Operand, recording, resolved
+from fused_mqa.common.recording import Length, Made, Operand, recording, resolved
 from fused_mqa.common.stages import Work
 from fused_mqa.dispatch.plan import Stages
 
@@ -70,7 +70,7 @@ class Replay:
     """For problems of one `shape_key` and route. Raises TypeError or AttributeError if a stage needs PyTorch."""
 
     def __init__(self, stages: Stages, problem: Problem, out: Any, lse: Any) -> None:
-        scratch: list[Operand] = []
+        scratch, views, fetched = made = Made([], {}, {})
         lengths = [Length(value) for value in problem.varying]
 
         def operand(x: Any, sizes: dict[int, Any], strides: dict[int, Any]) -> Any:
@@ -78,7 +78,7 @@ class Replay:
                 return None
             shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
             own = tuple([strides.get(axis, stride) for axis, stride in enumerate(x.stride())])
-            return Operand(shape, x.dtype, x.device, own, x.data_ptr(), scratch)
+            return Operand(shape, x.dtype, x.device, own, x.data_ptr(), made)
 
         self.problem = own = copy.copy(problem)
         own.set_groups([group and [operand(x, {}, {}) for x in group] for group in problem.groups])
@@ -96,13 +96,15 @@ class Replay:
             for stage in stages.stages:
                 stage.run(work)
                 ends.append(len(recorded))
-        places = {x: place for place, x in enumerate([*self.operands, *scratch, *lengths])}
+        places = {x: place for place, x in enumerate([*self.operands, *scratch, *views, *fetched, *lengths])}
         self.launches = [Repeat(launch, places) for launch in recorded]
         launching = [(stage.kind, end) for stage, end in zip(stages.stages, ends, strict=True) if end]
         self.scheduling = launching[0][1] if launching and launching[0][0] == "schedule" else 0
         """So many launches come first, and depend on the lengths alone."""
         sizes = [-(-x.numel() * x.itemsize // _ALIGNMENT) * _ALIGNMENT for x in scratch]
         *self._offsets, self.scratch_bytes = 0, *accumulate(sizes)
+        self._offsets += [self._offsets[scratch.index(base)] + start for base, start in views.values()]
+        self._fetches = list(fetched.values())
         self.lock = threading.Lock()
         """Held while the launches' arguments are in use."""
 
@@ -111,6 +113,8 @@ class Replay:
         start = 0 if memory is None else memory.data_ptr()
         for offset in self._offsets:
             numbers.append(start + offset)
+        for fetch in self._fetches:
+            numbers.append(fetch().data_ptr())
         numbers += problem.varying
         return numbers
 

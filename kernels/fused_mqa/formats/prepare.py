@@ -1,5 +1,6 @@
 """Makes 8-bit operands of 16-bit Q and K, and in FP8 of V, by launching the kernels of `passes`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from fused_mqa.call.storage import E4M3
 from fused_mqa.common import devices, rows
 from fused_mqa.common.integers import cdiv
 from fused_mqa.common.launcher import kernel
+from fused_mqa.common.recording import fetched
 from fused_mqa.common.scores import scores_of
 from fused_mqa.common.sequences import tables_of
 from fused_mqa.common.tensors import stored, strided
@@ -25,7 +27,7 @@ def prepare(problem: Problem, *, round_q: bool) -> Operands:
     q, options, new = problem.q, problem.options, problem.q.new_empty
     sequences, kv_heads = problem.sequences, problem.kv_heads
     head_dim, v_dim, dim = problem.head_dim, problem.v_dim, problem.tile_dim
-    matrix = rotation.matrix(head_dim, options.seed, options.iterations, q.dtype, q.device)
+    matrix = fetched(q, partial(rotation.matrix, head_dim, options.seed, options.iterations, q.dtype, q.device))
     kv, shared = stored(problem, problem.k, problem.v), _shared(problem, matrix, kv_heads)
 
     k_mean = new((sequences, kv_heads, dim), dtype=torch.float32)

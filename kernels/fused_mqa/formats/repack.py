@@ -1,5 +1,7 @@
 """Makes FP8 operands of a caller's own e4m3 tensors. Their bytes are only moved, so nothing is rounded again."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -8,6 +10,7 @@ from fused_mqa.call.problem import Problem
 from fused_mqa.call.storage import E4M3, Descales
 from fused_mqa.common import rows, sequences
 from fused_mqa.common.launcher import kernel
+from fused_mqa.common.recording import fetched
 from fused_mqa.common.scores import scores_of
 from fused_mqa.common.sequences import Batch, Span, Tables, tables_of
 from fused_mqa.common.tensors import Descale, View, descale, load_descale, row_starts, stored
@@ -64,7 +67,7 @@ def repack(problem: Problem, *, round_q: bool) -> Operands:
     )
     operands = Operands(q, k.transpose(1, 2), v.transpose(1, 2), scores_of(problem))
     if q.dtype != E4M3:
-        identity = rotation.matrix(head_dim, 0, 0, q.dtype, q.device)
+        identity = fetched(q, partial(rotation.matrix, head_dim, 0, 0, q.dtype, q.device))
         operands = operands._replace(factors=Fp8Factors(None, None, k_scale, v_scale, identity))
         return with_rounded_q(problem, operands, None, 1.0) if round_q else operands
     if head_dim < dim:

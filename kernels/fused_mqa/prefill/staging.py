@@ -105,9 +105,9 @@ def choose(problem: Problem, places: int, least: int) -> tuple[Problem, Tensor]:
     assert problem.cache
     room = room_for(problem, places)
     # Rows of whole 16 bytes, since Triton specialises on alignment.
-    tables = problem.q.new_empty((7, 4 * cdiv(problem.sequences + 1, 4)), dtype=torch.int32)
-    cu_q, cu_k, used, starts, ends, entries, others = tables.unbind()
-    packing = Packing(cu_q[: places + 1] if problem.packs_q else None, cu_k, used)
+    tables = problem.q.new_empty((6, 4 * cdiv(problem.sequences + 1, 4)), dtype=torch.int32)
+    cu_k, used, starts, ends, entries, others = tables.unbind()
+    packing = Packing(problem.q.new_empty(places + 1, dtype=torch.int32) if problem.packs_q else None, cu_k, used)
     limits = problem.reach[0], least, room, places
     descales, factors = problem.descales, None
     if descales is not None:
@@ -117,7 +117,7 @@ def choose(problem: Problem, places: int, least: int) -> tuple[Problem, Tensor]:
         *(*map(descale, descales or Descales()), factors, *problem.sizes, *limits),
     )
     if descales is not None and factors is not None:
-        descales = Descales(*(x if x is None else moved for x, moved in zip(descales, factors, strict=True)))
+        descales = Descales(*(x if x is None else moved for x, moved in zip(descales, factors.unbind(), strict=True)))
     cache = Cached(ends, entries, starts, problem.cache.page_table)
     bounds = Bounds(problem.max_q, problem.capacity, room)
     return replace(problem, packing=packing, cache=cache, descales=descales, bounds=bounds), others

@@ -125,6 +125,24 @@ def test_a_replay_hands_the_driver_what_the_stages_would_at_a_new_length():
     assert in_compiler(replayed_and_staged)
 
 
+def replayed_copies(dtype, options):
+    scales = {name: torch.ones(65, 2) for name in ["k_descale", "v_descale"] * (dtype == E4M3)}
+    with as_gpu(), mock.patch.object(Stages, "run", autospec=True, side_effect=Stages.run) as staged:
+        for tokens in (5000, 5001, 5002, 5003, 5100):
+            qkv, keywords = tensors_of_a_step(65, tokens, tokens // 2, dtype=dtype)
+            keywords |= {**scales, **options, "causal": True}
+            replayed = launched(fused_mqa_kernel, *qkv, **keywords)
+        assert staged.call_count == 3
+        assert plan_step(*qkv, **keywords)._memory is None
+        plan_cache.clear()
+        assert replayed == launched(fused_mqa_kernel, *qkv, **keywords)
+
+
+@pytest.mark.parametrize("case", [(torch.bfloat16, {"fp8": True}), (E4M3, {"fp8": True}), (E4M3, {})], ids=str)
+def test_a_step_that_copies_keys_is_replayed_too_and_no_plan_holds_the_copy(case):
+    assert in_compiler(replayed_copies, *case)[0].name == "choose_kernel"
+
+
 def planned_layers(dtype, tokens, longest):
     def layer():
         scales = {name: torch.ones(65, 2) for name in ["k_descale", "v_descale"] * (dtype == E4M3)}
