@@ -8,7 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-# To change tiles, to store a partial result, to launch the merge, and for each part that it adds up.
+# To change tiles, to store a partial result, to launch the merge, and for each part that it adds up,
+# beside blocks of 128 keys.
 _TILE_COST, _PARTIAL_COST, _MERGE_COST, _PART_COST = map(tl.constexpr, (1.0, 1.0, 1.5, 0.08))
 # The memory delivers blocks for this share of the SMs to work at full speed. Over e4m3, the widener is slower.
 _MEMORY_SHARE, _WIDENED_SHARE = tl.constexpr(0.5), tl.constexpr(0.9)
@@ -40,28 +41,29 @@ class Choice(NamedTuple):
 
 
 @triton.jit
-def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, WIDENS: tl.constexpr) -> Choice:
+def choose(load: Load, sms: tl.tensor, room: tl.tensor, most_splits: tl.tensor, spec: tl.constexpr) -> Choice:
     """There is `room` for so many rows of partial results."""
+    SCALE: tl.constexpr = 128 / spec.block_k
     has_both = (tl.max(load.slots) > 1) & (tl.max((load.slots == 1).to(tl.int32)) > 0)
-    streams, bandwidth = has_both & (load.slots == 1), sms * (_WIDENED_SHARE if WIDENS else _MEMORY_SHARE)
+    streams, bandwidth = has_both & (load.slots == 1), sms * (_WIDENED_SHARE if spec.e4m3_stages > 0 else _MEMORY_SHARE)
     tiles, most = tl.where(streams, 0, load.tiles).to(tl.float32), tl.where(streams, 1.0, load.most)
     streamed, chunked = tl.sum(tl.where(streams, load.tiles * load.most, 0)), tl.sum(tiles * most)
     least_time = tl.maximum(streamed / bandwidth, (streamed + chunked) / sms)
 
     # Eight ways cut the longest tile into 1 to 8 parts. The others aim at one round of tiles, or two, with some slack.
     longest, way = tl.max(most), tl.arange(0, 16)
-    share = tl.maximum(chunked / sms, tl.sqrt(_PART_COST * longest))  # shorter parts cost the merge more than they save
+    share = tl.maximum(chunked / sms, tl.sqrt(SCALE * _PART_COST * longest))  # less costs the merge more than it saves
     even = share * (1 + 0.07 * (way % 4) * (way % 4)) / (1 + way // 12)
     span = tl.ceil(tl.maximum(tl.where(way < 8, longest / (way + 1), even), longest / most_splits) - 0.01)
     splits = _splits(most[None, :], span[:, None])
-    each = load.mean[None, :] / splits + tl.where(splits > 1, _TILE_COST + _PARTIAL_COST, _TILE_COST)
+    each = load.mean[None, :] / splits + SCALE * tl.where(splits > 1, _TILE_COST + _PARTIAL_COST, _TILE_COST)
     work = tl.sum(tiles[None, :] * splits * each, 1)
     typical = tl.maximum(tl.sum(tiles[None, :] * splits * each * each, 1), 1.0) / tl.maximum(work, 1.0)
     partials = tl.sum(tl.where(splits > 1, load.rows[None, :] * splits, 0), 1)
     parts = _splits(longest, span)
-    slowest = tl.ceil(longest / parts) + _TILE_COST
+    slowest = tl.ceil(longest / parts) + SCALE * _TILE_COST
     time = tl.maximum(_in_rounds(work, typical, slowest, sms), least_time * has_both)
-    time += tl.where(partials > 0, _MERGE_COST + _PART_COST * parts + partials / (128 * sms), 0)
+    time += tl.where(partials > 0, SCALE * (_MERGE_COST + _PART_COST * parts) + partials / (128 * sms), 0)
     # Room is kept to split any request of one tile that would outlast the whole step.
     longest_span = tl.ceil(tl.maximum(least_time + _LEAST_SPAN, tl.max(load.most) / most_splits))
     kept = _partial_rows(streams, load, longest_span)

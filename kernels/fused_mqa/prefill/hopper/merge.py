@@ -57,15 +57,27 @@ def merge_kernel(
 def _merged(
     partials: tl.tensor, place: tl.tensor, exists: tl.tensor, stride: tl.tensor, splits: tl.tensor, dim: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    column = tl.arange(0, dim)[None, :]
     place, exists = place[:, None], exists[:, None]
-    state = combine.initial_state(place, dim)
-    for first in range(0, splits, _PARTS):
+    state, parts = combine.initial_state(place, dim), _parts(partials, place, exists, stride, splits, dim)
+    # Loaded a pass ahead. Within one pass, ptxas would move each load down to its use, to wait for the one before.
+    for done in range(_PARTS, splits + _PARTS, _PARTS):
         for part in tl.static_range(_PARTS):
-            at, is_there = place + (first + part) * stride, exists & (first + part < splits)
-            part_lse = tl.load(partials + ROOM * dim + 2 * at, is_there, other=float("-inf"))
-            factor = tl.load(partials + ROOM * dim + 2 * at + 1, is_there, other=0.0)
-            part_rows = tl.load(partials + at * dim + column, is_there, other=0.0)
-            state = combine.add_parts(state, part_lse, part_rows, factor)
+            state = combine.add_parts(state, *parts[part])
+        parts = _parts(partials, place + done * stride, exists, stride, splits - done, dim)
     factor, lse = normaliser(state.top, state.total)
     return state.rows * factor, lse.reshape(place.shape[0])
+
+
+@triton.jit
+def _parts(
+    partials: tl.tensor, place: tl.tensor, exists: tl.tensor, stride: tl.tensor, left: tl.tensor, dim: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The LSE, the rows and the factor of each of the next parts, of which so many are `left`."""
+    parts = ()
+    for part in tl.static_range(_PARTS):
+        at, is_there = place + part * stride, exists & (part < left)
+        lse = tl.load(partials + ROOM * dim + 2 * at, is_there, other=float("-inf"))
+        factor = tl.load(partials + ROOM * dim + 2 * at + 1, is_there, other=0.0)
+        values = tl.load(partials + at * dim + tl.arange(0, dim)[None, :], is_there, other=0.0)
+        parts += ((lse, values, factor),)  # type: ignore[assignment]
+    return parts

@@ -107,7 +107,7 @@ def worklist_kernel(
     batch, other = Batch(tables, count, q_rows, k_rows), tl.arange(0, size)
     own = tl.program_id(0) * REQUESTS + tl.arange(0, REQUESTS)
     every, load = _load(batch, other, head_sets, left, right, spec), _load(batch, own, head_sets, left, right, spec)
-    choice = balance.choose(every, sms, room, most_splits, spec.e4m3_stages > 0)
+    choice = balance.choose(every, sms, room, most_splits, spec)
     all_splits, all_ranks = balance.apply(choice, every)
     splits, ranks = balance.apply(choice, load)
     all_tiles, all_partials = every.tiles * all_splits, tl.where(all_splits > 1, every.rows * all_splits, 0)
