@@ -34,7 +34,9 @@ workloads:
       - {batch: 96, heads: 128, kv_len: 6K}
       - {heads: 16, kv_len: 128K}
     kernels: [fused, flashinfer]
-    gates: [*accurate]
+    gates:
+      - {kernel: fused, metric: speedup, min: 1.55, where: {heads: [8, 16]}, over: geomean}
+      - *accurate
   - name: prefill
     baseline: vllm-fa3
     heads: 16

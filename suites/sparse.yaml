@@ -45,7 +45,7 @@ workloads:
     topk: [512, 2048]
     kernels: [fused, vllm-fa3]
     gates:
-      - {kernel: fused, metric: speedup, vs: best, min: 0.95, over: geomean}
+      - {kernel: fused, metric: speedup, vs: best, min: 0.98, over: geomean}
       - &accurate {kernel: fused, metric: rel_error, max: 5e-3}
   # Neighbouring tokens choose mostly the same keys.
   - name: prefill-overlap
@@ -54,6 +54,7 @@ workloads:
     overlap: 0.8
     kernels: [fused, vllm-fa3]
     gates:
+      - {kernel: fused, metric: speedup, vs: best, min: 1.9}
       - *accurate
   - name: two-caches
     head_dim: 512
@@ -64,3 +65,6 @@ workloads:
     batch: [8, 128]
     kv_len: 4K
     kernels: [fused-fp8, fused-528, fused-288]
+    gates:
+      - {kernel: fused-fp8, metric: speedup, min: 1.05, over: geomean}
+      - *accurate-fp8
