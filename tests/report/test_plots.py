@@ -57,3 +57,11 @@ def test_speed_against_error_compares_common_cases_and_finds_the_kernels_worth_c
     best = tradeoff.frontier(marks)
     assert [mark.kernel for mark in best] == ["fa3", "kv8", "kv4"]
     assert best[-1].spot == pytest.approx((0.15, 100 / 32))
+
+
+def test_long_labels_keep_the_end_that_tells_them_apart():
+    sheet = canvas.Sheet("speedup", {})
+    rows = [canvas.Row(f"a workload: {'key=1 ' * 20}extra_topk={n}", {"fused": 1.2}, {}) for n in (512, 1024)]
+    sheet.marks([(canvas.Scale("speedup"), rows)], {"fused": {"color": "black", "marker": "o"}})
+    one, other = (text.get_text() for text in sheet._figure.axes[0].get_yticklabels())
+    assert one.startswith("a workload") and one.endswith("=512") and other.endswith("=1024") and len(other) <= 64

@@ -128,7 +128,7 @@ class Sheet:
         places = {label: place for place, label in enumerate(every_label[:MOST_ROWS])}
         if not places:
             return
-        labels = [_plain(label, 64) for label in places]
+        labels = [_both_ends(printable(label)) for label in places]
         crowd = max(len(row.values) for _, rows in columns for row in rows)
         height = len(places) * min(0.14 + 0.055 * crowd, 0.5)
         panels = self.panels(len(columns), len(columns), height, left=0.3 + 0.073 * max(map(len, labels)))
@@ -235,6 +235,11 @@ def _extent(panels: Sequence[Curves]) -> list[float]:
     spans = (span for panel in panels for line in panel.spans.values() for span in line.values())
     values = (value for panel in panels for line in panel.lines.values() for value in line.values())
     return [*values, *itertools.chain.from_iterable(spans)]
+
+
+def _both_ends(label: str) -> str:
+    """Neighbouring cases often differ in their last key alone."""
+    return label if len(label) <= 64 else f"{label[:32]}…{label[-31:]}"
 
 
 def _plain(text: str, limit: int) -> str:
