@@ -79,8 +79,8 @@ workloads:
       - {heads: 32, kv_heads: 32, head_dim: 96}
     kernels: [fused]
     gates: &gates
-      - {kernel: fused, metric: speedup, min: 1.15, over: geomean}
-      - {kernel: fused, metric: speedup, min: 0.9}
+      - {kernel: fused, metric: speedup, min: 1.2, over: geomean}
+      - {kernel: fused, metric: speedup, min: 0.96}
       - {kernel: fused, metric: rel_error, max: 5e-3}
   # FA3 reads this cache only with q in e4m3. Ours stays in 16 bits.
   - name: fp8-cache
