@@ -1,5 +1,6 @@
 """Which keys the queries of one sequence see, under every mask of the case, a bounded block of rows at a time."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,14 +37,17 @@ class Visibility:
         self.first, self.end = visible_keys(inputs.case, self._lengths)
 
     def blocks(self, rows: np.ndarray | None = None, chunk_size: int | None = None) -> Iterator[Block]:
-        """`rows` ascend. A block has `chunk_size` of them, or what memory allows. Blocks with no key are left out."""
+        """`rows` ascend. A block has `chunk_size` of them, or what memory allows. Blocks with no key are left out.
+
+        The largest come first. A GPU's allocator keeps what is freed, so blocks that grew would fill all its memory.
+        """
         rows = np.arange(self._lengths.q) if rows is None else rows
         heads = self._heads.stop - self._heads.start
         chunk_size = chunk_size or max(1, _BLOCK_ELEMENTS[self._device.type] // max(1, heads * self._lengths.kv))
         table = torch.from_numpy(np.stack([rows, self.first[rows], self.end[rows]])).to(self._device)
-        for start in range(0, len(rows), chunk_size):
-            part = slice(start, min(start + chunk_size, len(rows)))
-            span = slice(int(self.first[rows[part]].min()), int(self.end[rows[part]].max()))
+        parts = [slice(start, min(start + chunk_size, len(rows))) for start in range(0, len(rows), chunk_size)]
+        spans = [slice(int(self.first[rows[part]].min()), int(self.end[rows[part]].max())) for part in parts]
+        for part, span in sorted(zip(parts, spans, strict=True), key=_area, reverse=True):
             if span.start < span.stop:
                 own, first, end = table[:, None, part, None]
                 keys = torch.arange(span.start, span.stop, device=self._device)[None, None]
@@ -96,6 +100,10 @@ class Visibility:
         sequence = torch.full((1, 1, 1), self._sequence, device=self._device)
         heads = torch.arange(self._heads.start, self._heads.stop, device=self._device)[:, None, None]
         return mod(*scores, sequence, heads, rows, keys, lengths=self._lengths, heads=self._inputs.case.heads)
+
+
+def _area(sides: tuple[slice, slice]) -> int:
+    return math.prod(side.stop - side.start for side in sides)
 
 
 def count_seen(inputs: Inputs) -> Seen:

@@ -122,6 +122,8 @@ class Replay:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time: a search captures dozens of graphs.
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0]:
+            torch.cuda.empty_cache()  # a capture can neither use that cache nor free it
         gc.disable()  # collecting another graph would spoil this capture
         try:
             graph.capture_begin()

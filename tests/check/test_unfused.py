@@ -72,6 +72,14 @@ def test_work_counts_the_pairs_and_keys_that_are_seen():
     assert count_seen(with_mods(batch=2)) == (masks.sum(), masks.unflatten(1, (2, 2)).any((2, 3)).sum())
 
 
+@pytest.mark.parametrize("keys", [{}, {"window": 20}, {"window": 20, "causal": False}, {"attention_chunk": 16}])
+def test_each_block_fits_in_the_memory_of_the_one_before(keys):
+    blocks = list(Visibility(small_inputs(**keys), 0).blocks(chunk_size=5))
+    sizes = [block.visible.numel() for block in blocks]
+    assert sizes == sorted(sizes, reverse=True) and sizes[0] > sizes[-1]
+    assert sorted(row for block in blocks for row in block.rows.flatten().tolist()) == list(range(48))
+
+
 @pytest.mark.parametrize("mask", [stripes, lambda b, h, q_idx, kv_idx: (kv_idx % 7 < 3) & (q_idx > 0)])
 def test_an_edge_has_a_visible_key_on_one_side_and_a_hidden_one_on_the_other(mask):
     own = Visibility(replace(small_inputs(), mods=Mods(Mod("mask", mask, "mask"))), 0)

@@ -13,6 +13,7 @@ class FakeGpu:
         self.host_us = self.busy_until_us = 0.0
         self.launch_us = launch_us
         self.capturing = None
+        self.free_bytes, self.cached_bytes = 2**36, 0  # the allocator keeps the second, and no tensor uses it
         self._answers = {}
         fakes = {
             "CUDAGraph": lambda: _Graph(self),
@@ -20,6 +21,9 @@ class FakeGpu:
             "synchronize": self.synchronize,
             "reset_peak_memory_stats": lambda: None,
             "memory_allocated": lambda: 2**20,
+            "memory_reserved": lambda: 2**20 + self.cached_bytes,
+            "mem_get_info": lambda: (self.free_bytes, 2**37),
+            "empty_cache": self.empty_cache,
             "max_memory_allocated": lambda: 3 * 2**20,
         }
         for name, fake in fakes.items():
@@ -49,6 +53,11 @@ class FakeGpu:
         if self.capturing is not None:
             raise RuntimeError("operation not permitted when stream is capturing")
         self.host_us = max(self.host_us, self.busy_until_us)
+
+    def empty_cache(self):
+        """PyTorch frees nothing while it captures."""
+        if self.capturing is None:
+            self.free_bytes, self.cached_bytes = self.free_bytes + self.cached_bytes, 0
 
     def nvml(self):
         """Reports as utilisation the host's clock, so that a test can tell when it was asked."""

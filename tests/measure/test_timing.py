@@ -38,6 +38,16 @@ def test_a_graph_visits_every_copy_in_turn(monkeypatch):
     assert visited == list(range(10)) * 7
 
 
+@pytest.mark.parametrize(
+    ("free", "cached", "free_for_the_graph"), [(2**28, 2**36, 2**36 + 2**28), (2**36, 2**30, 2**36)]
+)
+def test_a_capture_gets_the_allocators_cache_only_if_memory_is_short(monkeypatch, free, cached, free_for_the_graph):
+    gpu, found = FakeGpu(monkeypatch), []
+    gpu.free_bytes, gpu.cached_bytes = free, cached
+    Replay([lambda: found.append(gpu.free_bytes)], "graph")
+    assert found == [free_for_the_graph]
+
+
 @pytest.mark.parametrize(("call_us", "expected_s"), [(3, 0.05), (100, 0.05), (80_000, 0.08)])
 def test_a_slice_lasts_the_same_for_fast_and_slow_kernels_or_one_call(monkeypatch, call_us, expected_s):
     gpu = FakeGpu(monkeypatch)

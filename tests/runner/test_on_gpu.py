@@ -58,7 +58,6 @@ def test_every_peer_is_right_or_declines_on_the_less_common_layouts():
     assert {record.timing for record in records if record.status == "ok"} == {"graph"}
 
 
-@pytest.mark.gpu
 def test_a_calls_energy_is_a_power_that_the_board_can_draw():
     suite = parse_suite("{energy: true, baseline: sdpa, workloads: [{seq_len: 4K, causal: true, kernels: fused}]}")
     with DeviceRunner(suite, suite.cases) as runner:
