@@ -36,14 +36,14 @@ class Visibility:
         self._heads = slice(0, inputs.case.heads) if head is None else slice(head, head + 1)
         self.first, self.end = visible_keys(inputs.case, self._lengths)
 
-    def blocks(self, rows: np.ndarray | None = None, chunk_size: int | None = None) -> Iterator[Block]:
-        """`rows` ascend. A block has `chunk_size` of them, or what memory allows. Blocks with no key are left out.
+    def blocks(self, rows: np.ndarray | None = None) -> Iterator[Block]:
+        """`rows` ascend. A block has as many of them as memory allows. Blocks with no key are left out.
 
         The largest come first. A GPU's allocator keeps what is freed, so blocks that grew would fill all its memory.
         """
         rows = np.arange(self._lengths.q) if rows is None else rows
         heads = self._heads.stop - self._heads.start
-        chunk_size = chunk_size or max(1, _BLOCK_ELEMENTS[self._device.type] // max(1, heads * self._lengths.kv))
+        chunk_size = max(1, _BLOCK_ELEMENTS[self._device.type] // max(1, heads * self._lengths.kv))
         table = torch.from_numpy(np.stack([rows, self.first[rows], self.end[rows]])).to(self._device)
         parts = [slice(start, min(start + chunk_size, len(rows))) for start in range(0, len(rows), chunk_size)]
         spans = [slice(int(self.first[rows[part]].min()), int(self.end[rows[part]].max())) for part in parts]

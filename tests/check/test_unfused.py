@@ -74,7 +74,7 @@ def test_work_counts_the_pairs_and_keys_that_are_seen():
 
 @pytest.mark.parametrize("keys", [{}, {"window": 20}, {"window": 20, "causal": False}, {"attention_chunk": 16}])
 def test_each_block_fits_in_the_memory_of_the_one_before(keys):
-    blocks = list(Visibility(small_inputs(**keys), 0).blocks(chunk_size=5))
+    blocks = list(Visibility(small_inputs(**keys), 0).blocks())
     sizes = [block.visible.numel() for block in blocks]
     assert sizes == sorted(sizes, reverse=True) and sizes[0] > sizes[-1]
     assert sorted(row for block in blocks for row in block.rows.flatten().tolist()) == list(range(48))
