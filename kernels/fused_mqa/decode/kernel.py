@@ -101,8 +101,8 @@ def _attend_piece(
             v = _load_tile(cache, cache.v, blocks, keys, kv_head, present, spec.v_dim, spec)
 
             if spec.pairs:
-                scores = dot(q_even, tl.trans(widen_byte(k, False, spec.hopper)))
-                scores = dot(q_odd, tl.trans(widen_byte(k, True, spec.hopper)), scores) * scale
+                scores = dot(q_even, tl.trans(widen_byte(k, 0, spec.hopper)))
+                scores = dot(q_odd, tl.trans(widen_byte(k, 1, spec.hopper)), scores) * scale
             else:
                 scores = dot(queries, tl.trans(widen(k, queries.dtype))) * scale
             if cache.scales is not None:
@@ -122,8 +122,8 @@ def _attend_piece(
                 probs *= (scales & -0x10000).to(tl.float32, bitcast=True)
             probs = narrow(probs, queries.dtype)
             if spec.pairs:
-                out = dot(probs, widen_byte(v, False, spec.hopper), out * decay)
-                out_odd = dot(probs, widen_byte(v, True, spec.hopper), out_odd * decay)
+                out = dot(probs, widen_byte(v, 0, spec.hopper), out * decay)
+                out_odd = dot(probs, widen_byte(v, 1, spec.hopper), out_odd * decay)
             else:
                 out = dot(probs, widen(v, queries.dtype), out * decay)
 

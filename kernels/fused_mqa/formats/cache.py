@@ -47,12 +47,12 @@ def within_range(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen_byte(pairs: tl.tensor, HIGH: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
-    """The low or the high e4m3 value of each 16-bit pair, as float16."""
+def widen_byte(pairs: tl.tensor, BYTE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """Byte 0 (the low one) or byte 1 of each 16-bit pair, from e4m3 to float16."""
     if HOPPER:
-        wide = operand(pairs, HIGH, E4M3_PAIRS)
+        wide = operand(pairs, BYTE, E4M3_PAIRS)
     else:
-        byte = (pairs >> 8 if HIGH else pairs).to(tl.int8)
+        byte = (pairs >> 8 if BYTE else pairs).to(tl.int8)
         wide = widen(byte.to(tl.float8e4nv, bitcast=True), tl.float16)
     return wide
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fused_mqa.call.features import Options, summary
 from fused_mqa.call.values import UNBOUNDED
+from fused_mqa.common.launcher import kernel
 from fused_mqa.split import scheduler
 from fused_mqa.split.arguments import Lengths, Sizes, SplitSpec
 
@@ -44,7 +45,8 @@ def schedule(device, blocks, workers, tokens=None, q_len=1, heads=16, spacing="c
     )
     lengths = Lengths(cached, None, None, None, tokens and offsets.cumsum(0).int(), None, None)
     pieces, merges = cached.new_zeros(workers, MOST_PIECES.value, 6), cached.new_zeros(128, 2)
-    record[(workers,)](lengths, pieces, merges, len(blocks), q_len, sum(tokens or [q_len]), workers, UNBOUNDED, spec)
+    sizes = len(blocks), q_len, sum(tokens or [q_len]), workers, UNBOUNDED
+    kernel(record, spec)[(workers,)](lengths, pieces, merges, *sizes)
     names = "b", "part", "first", "stop", "is_whole", "slot"
     listed = [[SimpleNamespace(**dict(zip(names, x, strict=True))) for x in own] for own in pieces.tolist()]
     return [[piece for piece in own if piece.first < piece.stop] for own in listed], merges.tolist()
