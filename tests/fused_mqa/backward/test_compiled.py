@@ -26,7 +26,7 @@ def launch(options, path="hopper", limits=devices.H100):
 
 
 HOPPER_CALLS = [{"dim": 64, "kv_heads": 32}] + [
-    {"dim": dim, **options} for dim in (128, 256) for options in ({}, {"softcap": 30.0}, {"deterministic": True})
+    {"dim": dim, **options} for dim in (64, 128, 256) for options in ({}, {"softcap": 30.0}, {"deterministic": True})
 ]
 
 
@@ -40,6 +40,13 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(options):
     assert any("query_gradients" in each.name for each in others) == (is_wide and is_ordered)
     if TUNED_ON_THIS_TRITON:
         assert kernel.spill_bytes == 0
+
+
+def test_narrow_keys_and_values_are_multiplied_from_registers():
+    _, kernel, *_ = in_compiler(launch, {"dim": 64})
+    for loop in kernel.inner_loops():
+        from_shared = [line for line in loop if re.search(r"HGMMA\S+ R\d+, gdesc", line)]
+        assert from_shared and all("tnspA" in line for line in from_shared)  # only dQ, whose dS is another's too
 
 
 @pytest.mark.parametrize("dim", [128, 256])

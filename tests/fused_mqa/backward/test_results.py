@@ -30,6 +30,9 @@ CASES = {
     "3 heads over 3": Case(150, heads=3, kv_heads=3),
     "head_dim 8": Case(70, dim=8),
     "head_dim 64": Case(heads=2, dim=64),
+    "head_dim 64, every feature": Case(
+        [70, 3], [150, 9], heads=2, dim=64, options={"window_size": (40, 9), "softcap": 2.0}
+    ),
     "head_dim 72": Case(70, dim=72),
     "head_dim 136": Case(70, heads=1, dim=136),
     "head_dim 256": Case(150, heads=2, dim=256),

@@ -44,8 +44,9 @@ def consume(
         d_k, d_v = gl.zeros([TILE, dim], gl.float32, _layout(dim)), gl.zeros([TILE, dim], gl.float32, _layout(dim))
         for each in gl.static_range(2):
             pipeline.wait(buffers.k, 2 * done + each)
+        k, v = _hold(buffers.k.buffers.index(half)), _hold(buffers.v.index(half))
         for n in tl.range(job.steps, disable_licm=True):
-            d_k, d_v = _step(buffers, job, jobs.tile_of(job, n, spec), step, d_k, d_v, logits, half, spec)
+            d_k, d_v = _step(buffers, job, jobs.tile_of(job, n, spec), step, k, v, d_k, d_v, logits, half, spec)
             if (n > 0) & (step & 1 != half):
                 _query_gradient(buffers, step - 1, half)
             step += 1
@@ -60,16 +61,22 @@ def consume(
 
 
 @gluon.jit
+def _hold(rows: gl.shared_memory_descriptor) -> gl.tensor:
+    """Shared memory's bandwidth limits the kernel, so K and V move to registers where those have room."""
+    return rows.load(gl.DotOperandLayout(0, _layout(TILE), 2)) if rows.shape[1] <= 64 else rows
+
+
+@gluon.jit
 def _step(
-    buffers: Buffers, job: Job, tile: gl.tensor, step: gl.tensor, d_k: gl.tensor, d_v: gl.tensor, logits: Logits,
-    half: gl.constexpr, spec: gl.constexpr,
+    buffers: Buffers, job: Job, tile: gl.tensor, step: gl.tensor, k: gl.tensor, v: gl.tensor, d_k: gl.tensor,
+    d_v: gl.tensor, logits: Logits, half: gl.constexpr, spec: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
     by_query: gl.constexpr = gl.SliceLayout(0, _layout(TILE))
     as_operand: gl.constexpr = gl.DotOperandLayout(0, d_k.type.layout, 2)
     q, stage, owner = pipeline.wait(buffers.q, step), stage_of(step), (step & 1).to(gl.int32)
     d_out, unused = buffers.d_out.index(stage), gl.zeros([TILE, TILE], gl.float32, _layout(TILE))
-    scores = warpgroup_mma(buffers.k.buffers.index(half), q.permute((1, 0)), unused, use_acc=False, is_async=True)
-    d_weights = warpgroup_mma(buffers.v.index(half), d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
+    scores = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
+    d_weights = warpgroup_mma(v, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
 
     lse = buffers.stats.index(2 * stage).load(by_query)[None, :]
     is_masked = (tile < job.whole_first) | (tile >= job.whole_stop)
