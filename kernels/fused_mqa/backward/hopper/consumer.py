@@ -25,6 +25,8 @@ from fused_mqa.backward.hopper.weights import Logits, weigh
 from fused_mqa.backward.preprocess import TILE
 from fused_mqa.sm90 import pipeline, ptx
 
+_STRIP = gl.constexpr(64)
+
 
 @gluon.constexpr_function
 def _layout(columns: int) -> gl.NVMMADistributedLayout:
@@ -44,7 +46,8 @@ def consume(
         d_k, d_v = gl.zeros([TILE, dim], gl.float32, _layout(dim)), gl.zeros([TILE, dim], gl.float32, _layout(dim))
         for each in gl.static_range(2):
             pipeline.wait(buffers.k, 2 * done + each)
-        k, v = _hold(buffers.k.buffers.index(half)), _hold(buffers.v.index(half))
+        k = _strips(buffers.k.buffers.index(half), dim == _STRIP or logits.scores.cap is None)
+        v = _strips(buffers.v.index(half), dim == _STRIP)
         for n in tl.range(job.steps, disable_licm=True):
             d_k, d_v = _step(buffers, job, jobs.tile_of(job, n, spec), step, k, v, d_k, d_v, logits, half, spec)
             if (n > 0) & (step & 1 != half):
@@ -61,34 +64,57 @@ def consume(
 
 
 @gluon.jit
-def _hold(rows: gl.shared_memory_descriptor) -> gl.tensor:
-    """Shared memory's bandwidth limits the kernel, so K and V move to registers where those have room."""
-    return rows.load(gl.DotOperandLayout(0, _layout(TILE), 2)) if rows.shape[1] <= 64 else rows
+def _strips(rows: gl.shared_memory_descriptor, has_room: gl.constexpr) -> gl.tuple:
+    """Shared memory's bandwidth limits the kernel, so the first columns move to registers where those have room."""
+    strips = (rows,)
+    if has_room:
+        strips = (rows.slice(0, _STRIP, 1).load(gl.DotOperandLayout(0, _layout(TILE), 2)),)
+        if rows.shape[1] > _STRIP:
+            strips += (rows.slice(_STRIP, _STRIP, 1),)
+    return strips
+
+
+@gluon.jit
+def _by_transposed(strips: gl.tuple, x: gl.shared_memory_descriptor) -> gl.tensor:
+    width: gl.constexpr = x.shape[1] // len(strips)
+    product = gl.zeros([TILE, TILE], gl.float32, _layout(TILE))
+    for i in gl.static_range(len(strips)):
+        columns = x.slice(i * width, width, 1).permute((1, 0))
+        product = warpgroup_mma(strips[i], columns, product, use_acc=i > 0, is_async=True)
+    return product
+
+
+@gluon.jit
+def _add_product(x: gl.tensor, rows: gl.shared_memory_descriptor, total: gl.tensor) -> gl.tensor:
+    operand = gl.convert_layout(x, gl.DotOperandLayout(0, total.type.layout, 2), assert_trivial=True)
+    return warpgroup_mma(operand, rows, total, is_async=True)
 
 
 @gluon.jit
 def _step(
-    buffers: Buffers, job: Job, tile: gl.tensor, step: gl.tensor, k: gl.tensor, v: gl.tensor, d_k: gl.tensor,
+    buffers: Buffers, job: Job, tile: gl.tensor, step: gl.tensor, k: gl.tuple, v: gl.tuple, d_k: gl.tensor,
     d_v: gl.tensor, logits: Logits, half: gl.constexpr, spec: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
     by_query: gl.constexpr = gl.SliceLayout(0, _layout(TILE))
-    as_operand: gl.constexpr = gl.DotOperandLayout(0, d_k.type.layout, 2)
     q, stage, owner = pipeline.wait(buffers.q, step), stage_of(step), (step & 1).to(gl.int32)
-    d_out, unused = buffers.d_out.index(stage), gl.zeros([TILE, TILE], gl.float32, _layout(TILE))
-    scores = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
-    d_weights = warpgroup_mma(v, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
+    d_out = buffers.d_out.index(stage)
+    scores, d_weights = _by_transposed(k, q), _by_transposed(v, d_out)
 
     lse = buffers.stats.index(2 * stage).load(by_query)[None, :]
     is_masked = (tile < job.whole_first) | (tile >= job.whole_stop)
     corner = job.first_key + half * TILE, job.diagonal + tile * TILE, job.k_len
     scores = warpgroup_mma_wait(1, deps=[scores])
     weights, slope = weigh(scores, lse, is_masked, *corner, logits, spec.mask)
-    operand = gl.convert_layout(ptx.narrow(weights, q.dtype), as_operand, assert_trivial=True)
-    v_pending = warpgroup_mma(operand, d_out, d_v, is_async=True)
+    is_crowded: gl.constexpr = len(k) > 1  # the weights then have no room in both precisions
+    if not is_crowded:
+        v_pending = _add_product(ptx.narrow(weights, q.dtype), d_out, d_v)
 
     mean = buffers.stats.index(2 * stage + 1).load(by_query)[None, :]
-    d_scores = ptx.narrow(weights * slope * (warpgroup_mma_wait(1, deps=[d_weights]) - mean), q.dtype)
-    k_pending = warpgroup_mma(gl.convert_layout(d_scores, as_operand, assert_trivial=True), q, d_k, is_async=True)
+    d_weights = warpgroup_mma_wait(0 if is_crowded else 1, deps=[d_weights])
+    d_scores = ptx.narrow(weights * slope * (d_weights - mean), q.dtype)
+    if is_crowded:
+        v_pending = _add_product(ptx.narrow(weights, q.dtype), d_out, d_v)
+    k_pending = _add_product(d_scores, q, d_k)
 
     ptx.raw_wait(SCORES_FREE + owner, phase_of(step) ^ 1)
     buffers.d_scores.index(2 * owner + half).store(d_scores)
