@@ -32,6 +32,8 @@ keep_alive = gl.shared_memory_descriptor._keep_alive
 SHARED_SYMBOL = "global_smem"  # the name in PTX of all that Triton allocates
 # From 3.9, each wgmma gets its own copy of an operand in registers. FP8 has P in two products at once.
 COPIES_OPERANDS = gl.constexpr(RELEASE >= (3, 9))
+# Whether a backward step at width 128 leaves registers for half of K. Under 3.9 it would spill.
+SPARES_REGISTERS = gl.constexpr(RELEASE == (3, 6))
 
 
 def descriptor_fields(like: TensorDescriptor, shape: list[int], strides: list[int]) -> dict[str, Any]:

@@ -248,16 +248,17 @@ def fill_outbox(offsets: gl.tensor, x: gl.tensor) -> None:
 
 
 @gluon.jit
-def send_outbox(sums: gl.tensor, floats: gl.constexpr, adds: gl.tensor) -> None:
-    """Adds the outbox to `sums`, or else overwrites them, and waits until it has been read. For a lone warp."""
+def send_outbox(sums: gl.tensor, first: gl.constexpr, floats: gl.constexpr, adds: gl.tensor) -> None:
+    """Adds part of the outbox to `sums`, or else overwrites them, and waits until it has been read. For a lone warp."""
     route: gl.constexpr = ".async.bulk.global.shared::cta.bulk_group"
     code: gl.constexpr = (
-        "{ .reg .pred p, q; elect.sync _|p, -1; setp.eq.and.b32 q, $3, 0, p; setp.ne.and.b32 p, $3, 0, p; "
-        + "@p cp.reduce" + route + ".add.f32 [$1], [outbox], $2; @q cp" + route + " [$1], [outbox], $2; "
+        "{ .reg .pred p, q; .reg .b32 at; mov.u32 at, outbox; add.u32 at, at, $4; "
+        + "elect.sync _|p, -1; setp.eq.and.b32 q, $3, 0, p; setp.ne.and.b32 p, $3, 0, p; "
+        + "@p cp.reduce" + route + ".add.f32 [$1], [at], $2; @q cp" + route + " [$1], [at], $2; "
         + "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; } // $0"
     )  # fmt: skip
-    operands = [sums, gl.to_tensor(4 * floats), gl.to_tensor(adds).to(gl.int32)]
-    gl.inline_asm_elementwise(code, "=r,l,r,r,~{memory}", operands, dtype=gl.int32, is_pure=False, pack=1)
+    operands = [sums, gl.to_tensor(4 * floats), gl.to_tensor(adds).to(gl.int32), gl.to_tensor(4 * first)]
+    gl.inline_asm_elementwise(code, "=r,l,r,r,r,~{memory}", operands, dtype=gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

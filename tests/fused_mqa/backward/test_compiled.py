@@ -39,14 +39,15 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(options):
     assert any("REDG" in line for _, line in kernel.sass) != (is_ordered or "kv_heads" in options)  # atomics
     assert any("query_gradients" in each.name for each in others) == (is_wide and is_ordered)
     if TUNED_ON_THIS_TRITON:
-        assert kernel.spill_bytes == 0
+        # With half of K in registers, the count of jobs has none. It is read and written once a job.
+        assert kernel.spill_bytes <= (16 if options["dim"] == 128 and "softcap" not in options else 0)
 
 
-def test_narrow_keys_and_values_are_multiplied_from_registers():
-    _, kernel, *_ = in_compiler(launch, {"dim": 64})
-    for loop in kernel.inner_loops():
-        from_shared = [line for line in loop if re.search(r"HGMMA\S+ R\d+, gdesc", line)]
-        assert from_shared and all("tnspA" in line for line in from_shared)  # only dQ, whose dS is another's too
+@pytest.mark.parametrize(("dim", "columns"), [(64, 0), (128, 192 if TUNED_ON_THIS_TRITON else 256)])
+def test_only_the_columns_of_k_and_v_that_registers_have_no_room_for_are_read_at_each_step(dim, columns):
+    _, kernel, *_ = in_compiler(launch, {"dim": dim})
+    from_shared = re.compile(r"HGMMA\S+ R\d+, gdesc\S+\],")  # 16 columns each. dQ's operand is transposed
+    assert [16 * len(from_shared.findall("\n".join(loop))) for loop in kernel.inner_loops()] == [columns] * 2
 
 
 @pytest.mark.parametrize("dim", [128, 256])

@@ -17,6 +17,7 @@ from fused_mqa.backward.hopper.buffers import (
     SCORES_FREE,
     SCORES_FULL,
     Buffers,
+    outboxes,
     phase_of,
     stage_of,
 )
@@ -24,6 +25,7 @@ from fused_mqa.backward.hopper.jobs import Job
 from fused_mqa.backward.hopper.weights import Logits, weigh
 from fused_mqa.backward.preprocess import TILE
 from fused_mqa.sm90 import pipeline, ptx
+from fused_mqa.sm90.compat import SPARES_REGISTERS
 
 _STRIP = gl.constexpr(64)
 
@@ -46,7 +48,7 @@ def consume(
         d_k, d_v = gl.zeros([TILE, dim], gl.float32, _layout(dim)), gl.zeros([TILE, dim], gl.float32, _layout(dim))
         for each in gl.static_range(2):
             pipeline.wait(buffers.k, 2 * done + each)
-        k = _strips(buffers.k.buffers.index(half), dim == _STRIP or logits.scores.cap is None)
+        k = _strips(buffers.k.buffers.index(half), dim == _STRIP or (SPARES_REGISTERS and logits.scores.cap is None))
         v = _strips(buffers.v.index(half), dim == _STRIP)
         for n in tl.range(job.steps, disable_licm=True):
             d_k, d_v = _step(buffers, job, jobs.tile_of(job, n, spec), step, k, v, d_k, d_v, logits, half, spec)
@@ -96,7 +98,7 @@ def _step(
     d_v: gl.tensor, logits: Logits, half: gl.constexpr, spec: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
     by_query: gl.constexpr = gl.SliceLayout(0, _layout(TILE))
-    q, stage, owner = pipeline.wait(buffers.q, step), stage_of(step), (step & 1).to(gl.int32)
+    q, stage, owner = pipeline.wait(buffers.q, step), stage_of(buffers, step), (step & 1).to(gl.int32)
     d_out = buffers.d_out.index(stage)
     scores, d_weights = _by_transposed(k, q), _by_transposed(v, d_out)
 
@@ -133,10 +135,10 @@ def _query_gradient(buffers: Buffers, step: gl.tensor, owner: gl.constexpr) -> N
     for half in gl.static_range(2):
         d_scores = buffers.d_scores.index(2 * owner + half).permute((1, 0))
         d_q = warpgroup_mma(d_scores, buffers.k.buffers.index(half), d_q, use_acc=half > 0, is_async=True)
-    # Step 0 alone finds the outbox free without a word from the other owner's adder.
-    ptx.raw_wait(OUTBOX_FREE + owner, phase_of(step) ^ (1 - owner))
+    # An outbox's first user finds it free without a word from an adder.
+    ptx.raw_wait(OUTBOX_FREE + owner, phase_of(step) ^ (1 if owner < outboxes(dim) else 0))
     d_q = warpgroup_mma_wait(0, deps=[d_q])
     ptx.raw_arrive(SCORES_FREE + owner, True)
-    ptx.fill_outbox(sums.places(d_q), d_q)
+    ptx.fill_outbox(sums.places(d_q) + owner % outboxes(dim) * TILE * dim, d_q)
     fence_async_shared()
     ptx.raw_arrive(OUTBOX_FULL + owner, True)

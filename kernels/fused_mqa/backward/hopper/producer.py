@@ -63,7 +63,7 @@ def _load_queries(
     sources: Sources, buffers: Buffers, step: gl.tensor, place: Place, q_tiles: gl.tensor, tile: gl.tensor
 ) -> None:
     buffer, full = pipeline.claim(buffers.q, step)
-    stage = stage_of(step)
+    stage = stage_of(buffers, step)
     load_tile(sources, place, q_tiles, tile, buffer, buffers.d_out.index(stage), buffers.stats, stage, full)
 
 
