@@ -27,4 +27,7 @@ workloads:
     cases: [{head_dim: 64}, {head_dim: 256, heads: 16}]
     baseline: fa2
     kernels: [fused, fa4]
-    gates: [{kernel: fused, metric: speedup, min: 1.3}, *accurate]
+    gates:
+      - {kernel: fused, metric: speedup, min: 1.3}
+      - {kernel: fused, metric: speedup, min: 1.63, where: {head_dim: 64}}
+      - *accurate
