@@ -226,7 +226,7 @@ def test_the_users_plots_stay_and_the_report_shows_its_own(tmp_path, monkeypatch
 
 
 def test_a_stored_runs_plots_are_replaced_unless_the_user_changed_them(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parents[2] / "reports/shapes", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "results/stored_v1_with_pages", tmp_path, dirs_exist_ok=True)
     (tmp_path / "plots/latency.png").write_bytes(b"annotated")
     draw(monkeypatch, latency=b"new latency", speedup=b"new speedup")
     write(read_run(tmp_path), tmp_path)

@@ -118,7 +118,7 @@ def test_nor_is_a_file_of_the_users(tmp_path, info, name, resume):
 
 
 def test_force_removes_the_old_run_and_nothing_else(tmp_path, info, sweep):
-    shutil.copytree(Path(__file__).parents[2] / "reports/shapes", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parent / "stored_v1_with_pages", tmp_path, dirs_exist_ok=True)
     with (tmp_path / "report.md").open("a") as report:
         report.write("![](plots/mine.png)\n![](plots/../notes.txt)\n![](plots/copy.png)x\n")
     shutil.copy(tmp_path / "plots/speedup.png", tmp_path / "plots/copy.png")
