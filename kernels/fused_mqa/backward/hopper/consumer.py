@@ -68,7 +68,7 @@ def consume(
 @gluon.jit
 def _strips(rows: gl.shared_memory_descriptor, has_room: gl.constexpr) -> gl.tuple:
     """Shared memory's bandwidth limits the kernel, so the first columns move to registers where those have room."""
-    strips = (rows,)
+    strips: gl.tuple = (rows,)
     if has_room:
         strips = (rows.slice(0, _STRIP, 1).load(gl.DotOperandLayout(0, _layout(TILE), 2)),)
         if rows.shape[1] > _STRIP:
