@@ -64,3 +64,9 @@ def peek(ring: Ring, n: gl.tensor) -> gl.shared_memory_descriptor:
 def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
     slot, _ = _place(ring, n)
     ptx.raw_arrive(ring.free + slot, when)
+
+
+@gluon.jit
+def slot_of(ring: Ring, n: gl.tensor) -> gl.tensor:
+    """For buffers that lie outside the ring, and go with its slots."""
+    return _place(ring, n)[0]

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fused_mqa.backward.hopper import jobs
-from fused_mqa.backward.hopper.buffers import OUTBOX_FREE, OUTBOX_FULL, Buffers, outboxes, phase_of
+from fused_mqa.backward.hopper.buffers import OUTBOX_FREE, OUTBOX_FULL, Buffers, outbox_start, outboxes, phase_of
 from fused_mqa.backward.hopper.jobs import KEYS
 from fused_mqa.backward.preprocess import TILE
 from fused_mqa.sm90 import pipeline, ptx
@@ -13,8 +13,8 @@ from fused_mqa.sm90 import pipeline, ptx
 @gluon.jit
 def add(buffers: Buffers, q_sums: gl.tensor, turns: gl.tensor, owner: gl.constexpr, spec: gl.constexpr) -> None:
     """In order, a tile's word of `turns` is the block that last added to it, counted from 1. The first one stores."""
-    floats: gl.constexpr = TILE * buffers.v.shape[2]
-    boxes: gl.constexpr = outboxes(buffers.v.shape[2])
+    dim: gl.constexpr = buffers.v.shape[2]
+    floats: gl.constexpr = TILE * dim
     done = gl.to_tensor(0).to(gl.uint32)
     step, job = done, jobs.read(pipeline.wait(buffers.jobs, done))
     while job.steps >= 0:
@@ -28,8 +28,8 @@ def add(buffers: Buffers, q_sums: gl.tensor, turns: gl.tensor, owner: gl.constex
                 if adds:
                     ptx.await_word(turns + at, block + 1)
             ptx.raw_wait(OUTBOX_FULL + owner, phase_of(step + n))
-            ptx.send_outbox(q_sums + at.to(gl.int64) * floats, owner % boxes * floats, floats, adds)
-            ptx.raw_arrive(OUTBOX_FREE + (owner + boxes) % 2, True)
+            ptx.send_outbox(q_sums + at.to(gl.int64) * floats, outbox_start(owner, dim), floats, adds)
+            ptx.raw_arrive(OUTBOX_FREE + (owner + outboxes(dim)) % 2, True)
             if spec.ordered:
                 ptx.publish(turns + at, block)
         done, step = done + 1, step + job.steps

@@ -38,6 +38,12 @@ def outboxes(dim: int) -> int:
     return 2 if dim <= 64 else 1
 
 
+@gluon.constexpr_function
+def outbox_start(owner: int, dim: int) -> int:
+    """In floats."""
+    return owner % outboxes(dim) * TILE.value * dim
+
+
 @gluon.jit
 def allocate(rows: tma.tensor_descriptor, stats: tma.tensor_descriptor) -> Buffers:
     dim: gl.constexpr = rows.block_type.shape[4]
@@ -58,11 +64,6 @@ def allocate(rows: tma.tensor_descriptor, stats: tma.tensor_descriptor) -> Buffe
         gl.allocate_shared_memory(gl.float32, [2 * stages, TILE], stats.layout),
         boxes.matrices(4, TILE, TILE, rows.dtype),
     )
-
-
-@gluon.jit
-def stage_of(buffers: Buffers, step: gl.tensor) -> gl.tensor:
-    return (step % buffers.d_out.shape[0]).to(gl.int32)
 
 
 @gluon.jit

@@ -17,9 +17,9 @@ from fused_mqa.backward.hopper.buffers import (
     SCORES_FREE,
     SCORES_FULL,
     Buffers,
+    outbox_start,
     outboxes,
     phase_of,
-    stage_of,
 )
 from fused_mqa.backward.hopper.jobs import Job
 from fused_mqa.backward.hopper.weights import Logits, weigh
@@ -98,7 +98,7 @@ def _step(
     d_v: gl.tensor, logits: Logits, half: gl.constexpr, spec: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
     by_query: gl.constexpr = gl.SliceLayout(0, _layout(TILE))
-    q, stage, owner = pipeline.wait(buffers.q, step), stage_of(buffers, step), (step & 1).to(gl.int32)
+    q, stage, owner = pipeline.wait(buffers.q, step), pipeline.slot_of(buffers.q, step), (step & 1).to(gl.int32)
     d_out = buffers.d_out.index(stage)
     scores, d_weights = _by_transposed(k, q), _by_transposed(v, d_out)
 
@@ -139,6 +139,6 @@ def _query_gradient(buffers: Buffers, step: gl.tensor, owner: gl.constexpr) -> N
     ptx.raw_wait(OUTBOX_FREE + owner, phase_of(step) ^ (1 if owner < outboxes(dim) else 0))
     d_q = warpgroup_mma_wait(0, deps=[d_q])
     ptx.raw_arrive(SCORES_FREE + owner, True)
-    ptx.fill_outbox(sums.places(d_q) + owner % outboxes(dim) * TILE * dim, d_q)
+    ptx.fill_outbox(sums.places(d_q) + outbox_start(owner, dim), d_q)
     fence_async_shared()
     ptx.raw_arrive(OUTBOX_FULL + owner, True)

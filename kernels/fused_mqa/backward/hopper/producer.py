@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fused_mqa.backward.hopper import jobs
-from fused_mqa.backward.hopper.buffers import Buffers, stage_of
+from fused_mqa.backward.hopper.buffers import Buffers
 from fused_mqa.backward.hopper.jobs import Place, Schedule
 from fused_mqa.backward.hopper.weights import Logits
 from fused_mqa.backward.preprocess import TILE
@@ -63,7 +63,7 @@ def _load_queries(
     sources: Sources, buffers: Buffers, step: gl.tensor, place: Place, q_tiles: gl.tensor, tile: gl.tensor
 ) -> None:
     buffer, full = pipeline.claim(buffers.q, step)
-    stage = stage_of(buffers, step)
+    stage = pipeline.slot_of(buffers.q, step)
     load_tile(sources, place, q_tiles, tile, buffer, buffers.d_out.index(stage), buffers.stats, stage, full)
 
 
