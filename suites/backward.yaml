@@ -29,5 +29,5 @@ workloads:
     kernels: [fused, fa4]
     gates:
       - {kernel: fused, metric: speedup, min: 1.3}
-      - {kernel: fused, metric: speedup, min: 1.63, where: {head_dim: 64}}
+      - {kernel: fused, metric: speedup, min: 1.73, where: {head_dim: 64}}
       - *accurate
