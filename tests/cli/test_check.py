@@ -45,6 +45,7 @@ def test_a_failure_comes_with_a_line_that_reproduces_it_and_with_junit(check, fa
     assert {test.get("name"): test[0].tag for test in tests} == {"softcap": "failure", "softmax scale": "skipped"}
 
 
+@pytest.mark.long
 def test_a_kernel_that_declines_everything_does_not_pass(check):
     result = check("declines", "--op", "decode")
     assert result.exit_code == 2

@@ -51,6 +51,7 @@ def implement(monkeypatch):
     return lambda attend: monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "fused_mqa", attend)
 
 
+@pytest.mark.long
 def test_a_run_has_times_memory_and_a_gate_on_perplexity(fabench, tiny):
     flags = ("--length", 24, "--rounds", 1, "--text", "text.txt", "--context", 20, "--kernel", "fa3")
     result = fabench(*MODEL, *flags, "--kernel", "fused", "--kernel", "fused-fp8", "--max-fp8-rise", "-50%")

@@ -20,6 +20,7 @@ workloads: [{{name: w, {keys}, kernels: [{", ".join(kernels)}]}}]
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("keys", "preparation"),
     [
@@ -45,6 +46,7 @@ def test_int8_scores_err_by_the_rounding_of_q_and_k_alone():
     assert record.kernel_error < 0.001 < record.quant_error < 0.015
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "keys",
     [

@@ -135,6 +135,7 @@ def test_a_right_kernel_passes(name, precision, op):
     assert checkup.statuses["ok"] > 150
 
 
+@pytest.mark.long
 def test_what_a_kernel_refuses_is_unsupported_and_the_rest_still_runs():
     checkup = check("mistaken.py:picky")
     statuses = {feature.kind: feature.status for feature in checkup.features}

@@ -176,6 +176,7 @@ def sweep(suite, device):
         return {record.kernel: record for record in runner.measure(suite.cases[0])}
 
 
+@pytest.mark.long
 def test_patching_the_harness_is_wrong_and_touches_no_other_record(tmp_path):
     names = ["slows_the_clock", "blinds_the_checker", "zeros"]
     records = sweep(write_suite(tmp_path, GAMING, dict.fromkeys(names, "")), "cpu")

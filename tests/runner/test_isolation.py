@@ -41,6 +41,7 @@ class Impatient(Worker):
         return super().ask(request, *notify)
 
 
+@pytest.mark.long
 def test_a_kernel_that_ends_or_stalls_its_process_costs_its_own_record_only(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("FLASH_ATTN_VERSION", "3")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
