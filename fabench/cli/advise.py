@@ -22,7 +22,7 @@ def _error(ctx: click.Context, param: click.Parameter, text: str) -> float:
 
 @click.command()
 @click.argument("model")
-@click.option("--trace", metavar="FILE", help="Your requests.  [default: a built-in mix]")
+@flags.single("--trace", metavar="FILE", help="Your requests.  [default: a built-in mix]")
 @click.option("--trace-columns", nargs=2, metavar="PROMPT OUTPUT", help="The trace's columns of token counts.")
 @click.option("--tp", type=click.IntRange(1), default=1, metavar="N", help="GPUs that share the model.  [default: 1]")
 @click.option(

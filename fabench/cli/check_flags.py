@@ -35,14 +35,14 @@ from fabench.cli import flags
 )
 @click.option("--plan", metavar="FUNCTION", help="Gives the call's keywords from shapes and lengths, as in a suite.")
 @click.option("--prepare", metavar="FUNCTION", help="Run on q, k and v first, as a suite's `prepare` is.")
-@click.option("--mask", metavar="FUNCTION", help="A FlexAttention mask_mod, which every case then has.")
-@click.option("--score", metavar="FUNCTION", help="A FlexAttention score_mod, which every case then has.")
+@flags.single("--mask", metavar="FUNCTION", help="A FlexAttention mask_mod, which every case then has.")
+@flags.single("--score", metavar="FUNCTION", help="A FlexAttention score_mod, which every case then has.")
 @click.option(
     "--skip", multiple=True, metavar="FEATURE", help="Leave out every case with this feature, or with A+B; repeatable."
 )
 @click.option("--full", is_flag=True, help="More lengths, groups, widths, windows and pages, and each pair apart.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="Of the inputs.  [default: 0]")
-@click.option("--only", metavar="TEXT", help="Only the cases whose id holds TEXT; --json shows the ids.")
+@flags.single("--only", metavar="TEXT", help="Only the cases whose id holds TEXT; --json shows the ids.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),

@@ -1,5 +1,6 @@
 """Flags that commands share, and the readers of their values. Like `cli`, it loads little but click."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -109,8 +110,17 @@ def check_resume(options: dict[str, Any]) -> None:
         raise click.UsageError("--resume finishes a run and --force replaces it; give one of them")
 
 
+def _only_value(ctx: click.Context, param: click.Parameter, values: tuple[str | Path, ...]) -> str | Path | None:
+    if len(set(values)) > 1:
+        raise click.BadParameter(f"takes one value, but got {' and '.join(map(str, values))}; run the command for each")
+    return values[0] if values else None
+
+
+# For a flag that says what is judged. click keeps the last of several values, so the others would pass unseen.
+single = functools.partial(click.option, multiple=True, callback=_only_value)
+
 out = click.option("--out", type=PATH, metavar="DIR", help="The run folder.  [default: reports/<suite>-<time>]")
-only = click.option("--only", metavar="TEXT", help="Only the cases whose id holds TEXT; sweep --dry-run shows the ids.")
+only = single("--only", metavar="TEXT", help="Only the cases whose id holds TEXT; sweep --dry-run shows the ids.")
 resume = click.option("--resume", is_flag=True, help="Finish the run in --out.")
 device = click.option(
     "--device", metavar="NAME", callback=_device, help="cpu, cuda or cuda:N.  [default: cuda if present]"

@@ -72,7 +72,7 @@ def main() -> None:
 @click.option("--no-profile", is_flag=True, help="Profile nothing, not even the worst losses.")
 @click.option("--baseline", metavar="NAME", help="Measure speedups over this kernel in every workload.")
 @flags.kernels
-@click.option("--against", type=flags.PATH, metavar="RUN", help="Also judge regressions from this earlier run.")
+@flags.single("--against", type=flags.PATH, metavar="RUN", help="Also judge regressions from this earlier run.")
 @flags.speed_tolerance
 @flags.error_tolerance
 @click.option("--shard", default="1/1", metavar="K/N", callback=flags.shard, help="Only part K of N, counted from 1.")
@@ -137,7 +137,7 @@ main.add_command(advise)
     callback=flags.loads,
     help="vLLM: N prompts of P tokens, and T new ones each; repeatable.  [default: 1x1K+128 and 16x8K+128]",
 )
-@click.option("--trace", type=flags.PATH, metavar="FILE", help="vLLM: serve the first requests of this trace.")
+@flags.single("--trace", type=flags.PATH, metavar="FILE", help="vLLM: serve the first requests of this trace.")
 @click.option("--requests", type=click.IntRange(1), metavar="N", help="How many of them.  [default: 32]")
 @click.option("--engine-args", metavar="JSON", callback=flags.json_object, help="vLLM: keywords of vllm.LLM.")
 @click.option(
@@ -157,7 +157,7 @@ main.add_command(advise)
     help="A case starts no further round after so long.",
 )
 @click.option("--min-speedup", type=click.FloatRange(0, 1e6), metavar="X", help="Gate on every speedup.")
-@click.option("--text", type=flags.PATH, metavar="FILE", help="Also measure the perplexity of this UTF-8 text.")
+@flags.single("--text", type=flags.PATH, metavar="FILE", help="Also measure the perplexity of this UTF-8 text.")
 @click.option("--context", metavar="N", callback=flags.context, help="Tokens in each window of --text.  [default: 2K]")
 @click.option(
     "--max-rise",
@@ -224,7 +224,7 @@ def tune(suite: str, only: str | None, **options: Any) -> int:
 
 @main.command()
 @click.argument("run", type=flags.PATH)
-@click.option("--suite", metavar="FILE", help="Take the gates from this suite.")
+@flags.single("--suite", metavar="FILE", help="Take the gates from this suite.")
 @flags.strict
 def gate(run: Path, suite: str | None, strict: bool) -> int:
     """Judge a stored run again."""

@@ -22,6 +22,20 @@ def files(fabench):
         Path(name).write_text(text)
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        *("check sdpa --only", "check sdpa --mask", "check sdpa --score", "sweep s.yaml --only"),
+        *("sweep s.yaml --against", "gate run --suite", "model ./m --text", "model ./m --trace", "advise ./m --trace"),
+    ],
+)
+def test_a_second_value_does_not_silently_replace_what_was_to_be_judged(fabench, words):
+    *command, flag = words.split()
+    result = fabench(*command, flag, "first", flag, "second")
+    assert result.exit_code == 2
+    assert f"'{flag}': takes one value, but got first and second" in result.output
+
+
 def test_a_misspelt_function_is_an_error_that_names_it(fabench, files):
     result = fabench(*SWEEP, "mine=k.py:atend", "--out", "run")
     assert result.exit_code == 2
